@@ -1,0 +1,22 @@
+"""Train and use text-to-image GANs."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from cafegan.errors import UserError
+
+if TYPE_CHECKING:
+    from cafegan.inference.model import Model
+
+__all__ = ["UserError", "load"]
+__version__ = "0.1.0"
+
+
+def load(model: str | PathLike[str], device: str = "auto") -> Model:
+    """Open a run, one checkpoint or an exported folder. A run gives its best checkpoint."""
+    # Imported here so that `import cafegan` does not wait for torch.
+    from cafegan.inference.model import Model
+
+    return Model.load(model, device)

@@ -1,0 +1,3 @@
+from cafegan.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,85 @@
+"""Argument parsing with short errors, and a flag for every setting."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, get_args, get_origin
+
+from pydantic_core import PydanticUndefined
+
+from cafegan.config.resolve import merge
+from cafegan.config.settings import FIELDS, Settings, flag, read_settings
+from cafegan.errors import UserError, unknown
+
+OTHER_SPELLINGS = {"start_from": ["--from"]}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(  # type: ignore[override]
+        self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        words = [_with_hyphens(word) for word in (sys.argv[1:] if args is None else args)]
+        parsed, rest = super().parse_known_args(words, namespace)
+        for word in rest:
+            if word.startswith("--"):
+                raise unknown("setting", word.partition("=")[0], self._option_string_actions)
+        assert parsed is not None
+        return parsed, rest
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be {least} or more")
+        return int(text)
+
+    return integer
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument("model", type=Path, help="a run, one checkpoint or an exported folder")
+
+
+def add_device(parser: Parser) -> None:
+    parser.add_argument("--device", default="auto", choices=get_args(FIELDS["device"].annotation))
+
+
+def add_settings(parser: Parser) -> None:
+    group = parser.add_argument_group(
+        "settings", "Later wins: recipe, size, file, flags. Defaults shown are `paper` size's."
+    )
+    group.add_argument("--config", type=Path, metavar="FILE", help="Settings from a YAML file.")
+    for name, field in FIELDS.items():
+        options: dict[str, Any] = {}
+        if get_origin(field.annotation) is tuple:
+            options = {"nargs": "+"}
+        elif bool in (field.annotation, *get_args(field.annotation)):
+            options = {"nargs": "?", "const": "true"}
+        has_default = field.default not in (None, PydanticUndefined)
+        group.add_argument(
+            flag(name),
+            *OTHER_SPELLINGS.get(name, []),
+            dest=name,
+            default=argparse.SUPPRESS,
+            metavar="X",
+            help=f"{field.description} [{field.default}]" if has_default else field.description,
+            **options,
+        )
+
+
+def chosen_settings(arguments: argparse.Namespace) -> Settings:
+    """What the user gave, in a file and in flags."""
+    flags = {name: value for name, value in vars(arguments).items() if name in FIELDS}
+    return merge(read_settings(arguments.config) if arguments.config else {}, flags)
+
+
+def _with_hyphens(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else word

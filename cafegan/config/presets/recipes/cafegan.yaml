@@ -1,0 +1,1 @@
+# The defaults in schema.py are CAFE-GAN itself.

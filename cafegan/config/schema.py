@@ -1,0 +1,224 @@
+"""Every setting. The defaults are CAFE-GAN's at the paper's size."""
+
+from math import ceil
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ClipConfig(Section):
+    name: str = "ViT-B-32-quickgelu"
+    """An open_clip ViT."""
+    pretrained: str = "openai"
+    """Its open_clip weights. `random` needs no download, and serves only for timing."""
+    image_size: PositiveInt = 224
+    """Side of CLIP's input, a multiple of its patch size."""
+    preprocessing: Literal["clip", "galip"] = "clip"
+    """`galip` resizes by nearest neighbour and rescales twice, as the public GALIP code does."""
+
+
+class GeneratorConfig(Section):
+    noise_width: PositiveInt = 100
+    """Dimensions of z."""
+    project_text: bool = True
+    """Pass the text embedding through a trainable linear layer."""
+    text_in_stem: bool = True
+    """Give the first layer the text as well as the noise."""
+    affine_width: PositiveInt | None = None
+    """Hidden width of the affine MLPs. `none` matches each layer's channels."""
+    fusion_blocks: NonNegativeInt = 4
+    """Residual blocks in the F-module."""
+    fusion_channels: Annotated[int, Field(ge=2)] = 64
+    """Their width."""
+    fusion_attention: bool = True
+    """Coordinate attention in the F-module."""
+    adapter_blocks: PositiveInt = 12
+    """Frozen ViT blocks in the adapter."""
+    prompt_blocks: tuple[NonNegativeInt, ...] = Field((1, 2, 3, 4, 5, 6, 7, 8), min_length=1)
+    """The adapter's blocks, from 0, that get a prompt token."""
+    channels: tuple[PositiveInt, ...] = Field((512, 512, 512, 256, 128, 64), min_length=1)
+    """Output channels of each up block."""
+    resolutions: tuple[PositiveInt, ...] = (8, 16, 32, 64, 128, 224)
+    """Output side of each up block. The last is the picture's."""
+    up_attention: bool = True
+    """Coordinate attention in the up blocks."""
+
+    @model_validator(mode="after")
+    def _can_be_built(self) -> Self:
+        if len(self.channels) != len(self.resolutions):
+            raise ValueError("channels and resolutions need one value for each up block")
+        if list(self.resolutions) != sorted(self.resolutions):
+            raise ValueError("resolutions must not shrink")
+        if len(set(self.prompt_blocks)) < len(self.prompt_blocks):
+            raise ValueError("prompt-blocks must not repeat")
+        if max(self.prompt_blocks) >= self.adapter_blocks:
+            raise ValueError("each of prompt-blocks must be less than adapter-blocks")
+        return self
+
+
+class DiscriminatorConfig(Section):
+    taps: tuple[NonNegativeInt, ...] = Field((1, 4, 7), min_length=1)
+    """The ViT blocks, from 0, whose patch tokens D reads."""
+    project_to: PositiveInt | None = None
+    """Project each tap to this many channels. `none` keeps CLIP's width."""
+    channels: PositiveInt = 512
+    """Channels that reach the head."""
+    head_channels: PositiveInt = 128
+    """Hidden channels of the head."""
+
+    @model_validator(mode="after")
+    def _taps_rise(self) -> Self:
+        if list(self.taps) != sorted(set(self.taps)):
+            raise ValueError("taps must rise, with no repeats")
+        return self
+
+
+class ModelConfig(Section):
+    clip: ClipConfig = ClipConfig()
+    generator: GeneratorConfig = GeneratorConfig()
+    discriminator: DiscriminatorConfig = DiscriminatorConfig()
+    crop_size: PositiveInt = 256
+    """Side of the real crops that the model trains on and is scored against."""
+
+
+class LossConfig(Section):
+    penalty_weight: NonNegativeFloat = 2.0
+    """k in equation 10."""
+    penalty_power: Annotated[float, Field(ge=1)] = 6.0
+    """p in equation 10."""
+    penalty_norm: Literal["sum", "joint"] = "sum"
+    """The sum of the image's and the text's gradient norms, or GALIP's one norm over both."""
+    regulariser_weight: NonNegativeFloat = 1e-3
+    """Weight of the feature regulariser, equation 9."""
+    similarity_weight: NonNegativeFloat = 4.0
+    """Weight of CLIP's similarity, equation 11."""
+
+
+class OptimConfig(Section):
+    lr_g: PositiveFloat = 1e-4
+    """G's learning rate."""
+    lr_d: PositiveFloat = 4e-4
+    """D's learning rate."""
+    beta1: Decay = 0.0
+    """Adam's first decay."""
+    beta2: Decay = 0.9
+    """Adam's second decay."""
+
+
+class EmaConfig(Section):
+    half_life: NonNegativeInt = 32_000
+    """Half-life of the averaged generator, in samples. 0 turns averaging off."""
+    ramp: PositiveFloat = 0.05
+    """The half-life never exceeds this share of the samples seen."""
+    calibration_samples: PositiveInt = 64
+    """Captions on which the averaged generator's batch statistics are measured."""
+
+
+class WandbConfig(Section):
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    """`auto` is online if you are logged in and the server answers, and offline otherwise."""
+    project: str | None = None
+    """W&B project. `none` takes WANDB_PROJECT, or else `cafegan`."""
+    entity: str | None = None
+    """W&B team or user."""
+
+
+class Config(Section):
+    recipe: str = "cafegan"
+    """Which model to train: cafegan or galip."""
+    size: str = "paper"
+    """paper, small or tiny. With no --data the default is tiny."""
+    data: AbsolutePath | None = None
+    """A prepared dataset. `none` trains on generated shapes."""
+    eval_data: AbsolutePath | None = None
+    """A prepared dataset whose test split is scored in place of --data's."""
+    run: AbsolutePath
+    """The run's folder. The default is under runs/, named after the data, recipe and size."""
+    start_from: AbsolutePath | None = None
+    """A checkpoint whose whole state this run begins with. Also spelt --from."""
+    steps: NonNegativeInt | None = None
+    """Length of the run in steps. A larger value extends a run."""
+    epochs: PositiveFloat | None = 1500
+    """Length of the run in passes over the data, in place of --steps."""
+    batch_size: Annotated[int, Field(ge=2)] = 64
+    """Samples in one step, over all ranks."""
+    micro_batches: PositiveInt | None = None
+    """Parts that a step's batch is split into. `none` takes the fewest that fit in memory."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the first weights, the data's order and all noise."""
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """`auto` takes the first of the others that is present."""
+    precision: Literal["auto", "float32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a CUDA GPU that has it, fp16 on an older one, and float32 elsewhere."""
+    compile: bool | None = None
+    """Compile the step. `none` compiles on CUDA, for runs long enough to repay it."""
+    backend: Literal["ddp", "deepspeed"] = "ddp"
+    """How ranks share gradients."""
+    zero_stage: Annotated[int, Field(ge=1, le=2)] = 2
+    """DeepSpeed's ZeRO stage, 1 or 2."""
+    workers: NonNegativeInt | None = None
+    """Loader processes for each rank. `none` is up to 8 beside a GPU, and 0 on a CPU."""
+    hang_seconds: PositiveFloat = 1200
+    """How long ranks wait for one another before the job counts as hung."""
+    log_every: PositiveInt = 20
+    """Steps between lines of metrics.jsonl."""
+    sample_every: NonNegativeInt = 1000
+    """Steps between picture grids. 0 draws none."""
+    eval_every: NonNegativeInt = 5000
+    """Steps between FID scores. 0 scores none, and so does a run shorter than this."""
+    eval_samples: Annotated[int, Field(ge=2)] = 30_000
+    """Generated pictures in each score."""
+    checkpoint_every: PositiveInt = 1000
+    """Steps between checkpoints."""
+    checkpoint_minutes: PositiveFloat = 15
+    """The longest time between checkpoints."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the newest checkpoints are kept, besides the best and the milestones."""
+    milestones: NonNegativeInt = 10
+    """How many evenly spaced checkpoints are kept over the whole run."""
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+    optim: OptimConfig = OptimConfig()
+    ema: EmaConfig = EmaConfig()
+    wandb: WandbConfig = WandbConfig()
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either --steps or --epochs")
+        return self
+
+    @model_validator(mode="after")
+    def _backend_has_precision(self) -> Self:
+        if (self.backend, self.precision) == ("deepspeed", "fp16"):
+            raise ValueError("--backend deepspeed takes bf16 or float32; use ddp for fp16")
+        return self
+
+    def total_steps(self, train_samples: int) -> int:
+        if self.epochs is None:
+            return self.steps or 0
+        return ceil(self.epochs * train_samples / self.batch_size)
+
+
+# What defines the experiment, and so cannot change within a run.
+EXPERIMENT = ("recipe", "size", "seed", "batch_size", "model", "loss", "optim", "ema")

@@ -1,0 +1,97 @@
+"""Settings as a flat mapping from dotted names to values: the form of files and of flags."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from cafegan.config.schema import Config
+from cafegan.errors import UserError, unknown
+
+Settings = dict[str, Any]
+
+
+def _fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from _fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+FIELDS = dict(_fields(Config))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for name, value in nested.items():
+        is_section = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
+    return flat
+
+
+def nest(settings: Settings) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for dotted, value in settings.items():
+        *sections, name = dotted.split(".")
+        section = nested
+        for part in sections:
+            section = section.setdefault(part, {})
+        section[name] = value
+    return nested
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def read_settings(path: Path) -> Settings:
+    """Read a YAML file. Values stay text for the schema to type, so `2e-4` and `007` survive."""
+    try:
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    settings: Settings = {}
+    if root is not None:
+        _collect(root, "", settings, path)
+    return settings
+
+
+def _collect(node: yaml.Node, prefix: str, settings: Settings, path: Path) -> None:
+    if _is_null(node):
+        return
+    if not isinstance(node, yaml.MappingNode):
+        line = node.start_mark.line + 1
+        raise UserError(f"{path}, line {line}: expected settings in the form `name: value`.")
+    for key, value in node.value:
+        name = prefix + str(key.value).lower().replace("-", "_")
+        where = f" in {path}, line {key.start_mark.line + 1}"
+        if name in settings:
+            raise UserError(f"'{name}' is set a second time{where}. Keep one of the two.")
+        if name in FIELDS:
+            is_list = isinstance(value, yaml.SequenceNode)
+            items = [_text(item, where) for item in (value.value if is_list else [value])]
+            settings[name] = items if is_list else items[0]
+        elif any(known.startswith(name + ".") for known in FIELDS):
+            _collect(value, name + ".", settings, path)
+        else:
+            raise unknown("setting", name, FIELDS, where)
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")
+
+
+def _text(node: yaml.Node, where: str) -> str | None:
+    if not isinstance(node, yaml.ScalarNode):
+        raise UserError(f"The setting{where} takes a plain value, or a list of plain values.")
+    return None if _is_null(node) else str(node.value)

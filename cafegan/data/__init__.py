@@ -1,0 +1,1 @@
+"""Writing datasets and reading them in a fixed order."""

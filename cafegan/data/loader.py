@@ -1,0 +1,98 @@
+"""Batches, read from the shards ahead of their steps."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Generator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from cafegan.config.schema import Config
+from cafegan.data.captions import CaptionCache
+from cafegan.data.images import View, crop, decode_for_crop
+from cafegan.data.order import Order, Plan, plan_step, rank_slots
+from cafegan.signals import STOP_SIGNALS
+
+
+class Batch(NamedTuple):
+    pixels: Tensor
+    """uint8, (batch, height, width, 3)."""
+    text: Tensor
+    mismatched_text: Tensor
+    noise: Tensor
+
+    def to(self, device: torch.device) -> "Batch":
+        # Only pinned memory is safe to copy from without waiting.
+        return Batch(*(part.to(device, non_blocking=device.type == "cuda") for part in self))
+
+    def split(self, parts: int) -> list["Batch"]:
+        return [Batch(*fields) for fields in zip(*(f.chunk(parts) for f in self), strict=True)]
+
+
+class Batches(Dataset[Batch]):
+    """One rank's slice of each step's batch."""
+
+    def __init__(
+        self, captions: CaptionCache, config: Config, rank: int = 0, ranks: int = 1
+    ) -> None:
+        self.captions, self.index, self.config = captions, captions.index, config
+        self.order = Order(self.index.shard_sizes, config.seed)
+        self.slots = rank_slots(config.batch_size, config.micro_batches or 1, rank, ranks)
+
+    def plan(self, step: int) -> Plan:
+        noise_width = self.config.model.generator.noise_width
+        counts = self.index.caption_counts
+        return plan_step(self.order, counts, step, self.config.batch_size, noise_width)
+
+    def __getitem__(self, step: int) -> Batch:
+        plan = self.plan(step)
+        side = self.config.model.crop_size
+        pixels = np.empty((len(self.slots), side, side, 3), dtype=np.uint8)
+        for row, slot in enumerate(self.slots):
+            image = decode_for_crop(self.index.image(plan.samples[slot]), side)
+            pixels[row] = crop(image, side, View.drawn(plan.views[slot]))
+        text, mismatched = (
+            self.captions.embeddings(plan.samples[slots], plan.captions[slots])
+            for slots in (self.slots, plan.mismatched_slots[self.slots])
+        )
+        return Batch(*map(torch.from_numpy, (pixels, text, mismatched, plan.noise[self.slots])))
+
+    def stream(self, steps: range, workers: int, device: torch.device) -> Generator[Batch]:
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=steps,
+            num_workers=workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_leave_signals_to_the_trainer,
+        )
+        # Workers are born with the signals blocked, so that none can arrive before they are ready.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            batches = iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        for batch in batches:
+            yield batch.to(device)
+
+
+def _leave_signals_to_the_trainer(worker: int) -> None:
+    """Slurm and Ctrl-C signal every process, and a dead worker would end the run unsaved.
+
+    So the signals stay blocked, and only the trainer's own SIGTERM, at its exit, is obeyed.
+    """
+    if sys.platform == "linux":
+        threading.Thread(target=_exit_when_the_trainer_says, daemon=True).start()
+    else:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _exit_when_the_trainer_says() -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)

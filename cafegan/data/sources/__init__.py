@@ -1,0 +1,1 @@
+"""Each source lists its photos for the shard writer."""

@@ -1,0 +1,137 @@
+"""CUB-200-2011, with Reed et al.'s captions and the field's split by species."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from cafegan.data.images import Box
+from cafegan.data.writer import Photo
+from cafegan.errors import UserError
+
+T = TypeVar("T")
+
+# CUB's own train_test_split.txt is for classifiers, and would leak test species into training.
+TEST_SPECIES = frozenset(
+    {1, 4, 6, 8, 9, 14, 23, 29, 31, 33, 34, 35, 36, 37, 38, 43, 49, 51, 53, 66, 72, 79, 83, 84, 86}
+    | {91, 95, 96, 98, 101, 102, 103, 112, 114, 119, 121, 130, 135, 138, 147, 156, 163, 165, 166}
+    | {180, 183, 185, 186, 187, 197}
+)
+CAPTION_FOLDERS = ("text", "text_c10", "birds/text")
+
+
+def list_cub(source: Path, captions: Path | None = None) -> dict[str, list[Photo]]:
+    root = _first_with("images.txt", source / "CUB_200_2011", source)
+    if root is None:
+        raise UserError(
+            f"There is no CUB_200_2011/images.txt in {source}. "
+            "Unpack CUB_200_2011.tgz there, or give the folder that holds it."
+        )
+    splits = split_names(root)
+    captions = captions or _caption_folder(root)
+    boxes = _table(root / "bounding_boxes.txt", _box)
+    return {
+        split: [_photo(root, captions, name, _row(boxes, n, root)) for n, name in names.items()]
+        for split, names in splits.items()
+    }
+
+
+def split_names(root: Path) -> dict[str, dict[int, str]]:
+    """Each split's photo names, by their numbers in CUB's tables."""
+    splits: dict[str, dict[int, str]] = {"train": {}, "test": {}}
+    for number, (species, name) in sorted(_table(root / "images.txt", _species_and_name).items()):
+        splits["test" if species in TEST_SPECIES else "train"][number] = name
+    if not any(splits.values()):
+        raise UserError(f"{root / 'images.txt'} lists no photos. Unpack CUB_200_2011.tgz again.")
+    return splits
+
+
+def bird_square(box: tuple[float, ...]) -> Box:
+    """The field's crop: around the box's centre, with a radius of 0.75 of its longer side."""
+    left, top, width, height = (int(value) for value in box)
+    radius = int(0.75 * max(width, height))
+    x, y = left + width // 2, top + height // 2
+    return x - radius, y - radius, x + radius, y + radius
+
+
+def _photo(root: Path, captions: Path, name: str, box: tuple[float, ...]) -> Photo:
+    path = root / "images" / name
+    if not path.is_file():
+        raise UserError(f"The photo {path} is missing. Unpack CUB_200_2011.tgz again.")
+    caption_file = (captions / name).with_suffix(".txt")
+    # Some captions hold replacement characters where spaces were.
+    lines = [" ".join(line.replace("\ufffd", " ").split()) for line in _lines(caption_file)]
+    if not any(lines):
+        raise UserError(f"{caption_file} holds no caption. Restore it from the captions' archive.")
+    return Photo(
+        name,
+        path.read_bytes,
+        captions=tuple(line for line in lines if line),
+        label=path.parent.name,
+        boxes=(box,),
+        region=bird_square(box),
+        revision=str(path.stat().st_size),
+    )
+
+
+def _caption_folder(root: Path) -> Path:
+    places = [parent / name for parent in (root, root.resolve().parent) for name in CAPTION_FOLDERS]
+    folder = _first_with("[0-9][0-9][0-9].*", *places)
+    if folder is None:
+        raise UserError(
+            f"There is no text/ or text_c10/ folder of captions in or beside {root}. They are a "
+            "separate download (see docs/data.md): unpack it there, or give --captions."
+        )
+    return folder
+
+
+def _first_with(pattern: str, *folders: Path) -> Path | None:
+    return next((folder for folder in folders if any(folder.glob(pattern))), None)
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text(encoding="utf-8-sig").split("\n")
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Unpack the archive that holds it again.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _table(path: Path, parse: Callable[[str], T]) -> dict[int, T]:
+    rows: dict[int, T] = {}
+    for line_number, line in enumerate(_lines(path), start=1):
+        if not line.strip():
+            continue
+        try:
+            number, rest = line.strip().split(maxsplit=1)
+            if int(number) in rows:
+                raise ValueError
+            rows[int(number)] = parse(rest)
+        except ValueError:
+            raise UserError(
+                f"{path}, line {line_number}: {line[:60]!r} is not a row of CUB's table, or "
+                "repeats one. Restore the file from CUB_200_2011.tgz."
+            ) from None
+    return rows
+
+
+def _row(boxes: dict[int, T], number: int, root: Path) -> T:
+    if number not in boxes:
+        raise UserError(
+            f"{root / 'bounding_boxes.txt'} has no row for photo {number}. "
+            "Restore the file from CUB_200_2011.tgz."
+        )
+    return boxes[number]
+
+
+def _species_and_name(text: str) -> tuple[int, str]:
+    folder, filename = text.replace("\\", "/").split("/")
+    return int(folder.partition(".")[0]), f"{folder}/{filename}"
+
+
+def _box(text: str) -> tuple[float, ...]:
+    box = tuple(float(value) for value in text.split())
+    if len(box) != 4 or not all(map(math.isfinite, box)):
+        raise ValueError
+    return box

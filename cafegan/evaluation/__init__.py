@@ -1,0 +1,1 @@
+"""Scoring a generator on a dataset."""

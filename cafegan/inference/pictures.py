@@ -1,0 +1,58 @@
+"""Pictures on disk: one PNG each, and a grid with the prompts drawn on."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from math import ceil
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from cafegan.storage import atomic
+
+GRID_WIDTH, SMALLEST_CELL, GAP = 1400, 128, 8
+FONT_SIZE, LINE_HEIGHT, LETTER_WIDTH, MOST_LINES = 14, 17, 7, 4
+MOST_IN_GRID = 256
+
+
+def save_png(image: Image.Image, path: Path) -> None:
+    with atomic(path) as partial:
+        image.save(partial, "PNG")
+
+
+def save_samples(
+    images: Sequence[Image.Image], prompts: Sequence[str], seed: int, out: Path
+) -> Path:
+    """Write what `Model.generate` gave, and return the grid's path."""
+    count = len(images) // len(prompts)
+    for position, image in enumerate(images):
+        number, offset = divmod(position, count)
+        words = "-".join(re.findall(r"[a-z0-9]+", prompts[number].lower()))[:80] or "prompt"
+        save_png(image, out / f"{number:03d}-{words}-seed{seed + offset}.png")
+    save_png(grid(images, prompts), out / "grid.png")
+    return out / "grid.png"
+
+
+def grid(images: Sequence[Image.Image], prompts: Sequence[str]) -> Image.Image:
+    """A panel for each prompt, with its pictures above it. Shows at most `MOST_IN_GRID`."""
+    stride = len(images) // len(prompts)
+    count = min(stride, MOST_IN_GRID)
+    prompts = prompts[: MOST_IN_GRID // count]
+    cell = max(images[0].width, SMALLEST_CELL)
+    across = min(count, max(1, GRID_WIDTH // cell))
+    width, height = across * cell, ceil(count / across) * cell
+    labels = [textwrap.wrap(p, width // LETTER_WIDTH, max_lines=MOST_LINES) for p in prompts]
+    pitch = width + GAP, height + max(map(len, labels)) * LINE_HEIGHT + GAP
+    columns = min(len(prompts), max(1, GRID_WIDTH // pitch[0]))
+    size = GAP + columns * pitch[0], GAP + ceil(len(prompts) / columns) * pitch[1]
+
+    page = Image.new("RGB", size, "#e4e4e8")
+    pen, font = ImageDraw.Draw(page), ImageFont.load_default(FONT_SIZE)
+    for number, label in enumerate(labels):
+        left, top = GAP + number % columns * pitch[0], GAP + number // columns * pitch[1]
+        for nth, image in enumerate(images[number * stride : number * stride + count]):
+            corner = left + nth % across * cell, top + nth // across * cell
+            page.paste(image.resize((cell, cell), Image.Resampling.BICUBIC), corner)
+        for nth, line in enumerate(label):
+            pen.text((left, top + height + nth * LINE_HEIGHT), line, "black", font)
+    return page

@@ -1,0 +1,1 @@
+"""Feature networks, and pure functions of their features."""

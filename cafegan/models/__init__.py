@@ -1,0 +1,1 @@
+"""The networks. Activations are (batch, height, width, channels) throughout."""

@@ -1,0 +1,93 @@
+"""The generator: F-module, frozen ViT adapter, G-module."""
+
+import copy
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from cafegan.config.schema import GeneratorConfig
+from cafegan.errors import UserError
+from cafegan.models.blocks import FusionBlock, UpBlock
+from cafegan.models.clip import VisionTower
+from cafegan.models.layers import Conv, leaky_relu
+
+ADAPTER_GAIN = 0.1
+
+
+class Generator(nn.Module):
+    def __init__(self, config: GeneratorConfig, vit: VisionTower) -> None:
+        super().__init__()
+        vit.require_blocks(config.adapter_blocks)
+        if config.resolutions[0] < vit.grid:
+            raise UserError(
+                f"--model.generator.resolutions must start at CLIP's grid, {vit.grid}, or above."
+            )
+        self.config = config
+        text_width = vit.embedding_width
+        condition_width = config.noise_width + text_width
+
+        self.projection = _identity(text_width) if config.project_text else nn.Identity()
+        stem_width = condition_width if config.text_in_stem else config.noise_width
+        self.stem = nn.Linear(stem_width, config.fusion_channels * vit.grid**2)
+        self.fusion = nn.ModuleList(
+            FusionBlock(
+                condition_width,
+                config.fusion_channels,
+                config.affine_width,
+                config.fusion_attention,
+            )
+            for _ in range(config.fusion_blocks)
+        )
+        self.adapter = Adapter(config, condition_width, vit)
+        inputs = (config.channels[0], *config.channels[:-1])
+        self.up = nn.ModuleList(
+            UpBlock(condition_width, *shape, config.affine_width, config.up_attention)
+            for shape in zip(inputs, config.channels, config.resolutions, strict=True)
+        )
+        self.to_rgb = Conv(config.channels[-1], 3, 3)
+
+    def forward(self, noise: Tensor, text: Tensor) -> Tensor:
+        """Images that aim for [-1, 1]. Nothing bounds them."""
+        condition = torch.cat([noise, self.projection(text)], dim=1)
+        grid = self.adapter.vit.grid
+        x = self.stem(condition if self.config.text_in_stem else noise)
+        x = x.unflatten(1, (-1, grid, grid)).permute(0, 2, 3, 1).contiguous()
+        for block in self.fusion:
+            x = block(x, condition)
+        x = self.adapter(x, condition)
+        for block in self.up:
+            x = block(x, condition)
+        return self.to_rgb(leaky_relu(x))
+
+    def copy(self) -> Self:
+        """An independent generator that shares only the frozen ViT."""
+        vit = self.adapter.vit
+        return copy.deepcopy(self, {id(vit): vit})
+
+
+class Adapter(nn.Module):
+    """Passes the F-module's map through CLIP's frozen ViT, steered by prompt tokens."""
+
+    def __init__(self, config: GeneratorConfig, condition_width: int, vit: VisionTower) -> None:
+        super().__init__()
+        self.depth, self.prompt_blocks = config.adapter_blocks, config.prompt_blocks
+        # 5x5 at the paper's size. On a smaller grid the outer taps would only meet padding.
+        kernel = min(5, 2 * vit.grid - 1)
+        self.to_tokens = Conv(config.fusion_channels, vit.width, kernel)
+        self.prompts = nn.Linear(condition_width, len(self.prompt_blocks) * vit.width)
+        self.vit = vit
+        self.from_tokens = Conv(vit.width, config.channels[0], kernel)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        tokens = self.prompts(condition).split(self.vit.width, dim=1)
+        prompts = dict(zip(self.prompt_blocks, tokens, strict=True))
+        x = self.to_tokens(x)
+        return self.from_tokens(x + ADAPTER_GAIN * self.vit.adapt(x, prompts, self.depth))
+
+
+def _identity(width: int) -> nn.Linear:
+    projection = nn.Linear(width, width)
+    nn.init.eye_(projection.weight)
+    nn.init.zeros_(projection.bias)
+    return projection

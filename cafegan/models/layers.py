@@ -1,0 +1,92 @@
+"""Layers on (batch, height, width, channels) tensors.
+
+torch's `channels_last` holds the same bytes, but a (batch, channels, 1, 1) operand hides that
+format, and the result of each affine or gate falls back to strided loops ten times slower.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+SLOPE = 0.2
+# Below this input side, a plain convolution of the enlarged map is the faster one.
+SMALLEST_TRANSPOSED = 16
+
+Pool = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def leaky_relu(x: Tensor) -> Tensor:
+    return F.leaky_relu(x, SLOPE)
+
+
+def enlarge(x: Tensor, side: int) -> Tensor:
+    # Autocast would copy the map in float32, though copying pixels rounds nothing.
+    with torch.autocast(x.device.type, enabled=False):
+        return F.interpolate(x.permute(0, 3, 1, 2), side, mode="nearest").permute(0, 2, 3, 1)
+
+
+class Conv(nn.Conv2d):
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, bias: bool = True, padded: bool = True
+    ) -> None:
+        super().__init__(inputs, outputs, kernel, padding=kernel // 2 if padded else 0, bias=bias)
+        self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class EnlargingConv(Conv):
+    """Nearest-neighbour upsampling to `side`, then a 3x3 convolution."""
+
+    def __init__(self, inputs: int, outputs: int, side: int) -> None:
+        super().__init__(inputs, outputs, 3)
+        self.side = side
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.side != 2 * x.shape[1] or x.shape[1] < SMALLEST_TRANSPOSED:
+            return super().forward(enlarge(x, self.side))
+        # After doubling, neighbouring taps read the same pixel. Summing their weights gives a
+        # 4x4 transposed convolution with 4/9 of the work.
+        taps = self.weight.flip(2, 3).transpose(0, 1)
+        taps = F.pad(taps, (1, 0, 0, 0)) + F.pad(taps, (0, 1, 0, 0))
+        taps = F.pad(taps, (0, 0, 1, 0)) + F.pad(taps, (0, 0, 0, 1))
+        doubled = F.conv_transpose2d(x.permute(0, 3, 1, 2), taps, self.bias, stride=2, padding=1)
+        return doubled.permute(0, 2, 3, 1)
+
+
+def unpooled(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    return mean, variance
+
+
+class BatchNorm(nn.Module):
+    """Batch norm that keeps no running average.
+
+    In training, `pool` may widen the batch's statistics, for instance to other processes.
+    Otherwise the stored statistics are used, which `calibrate` measures for the weights at hand.
+    """
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("variance", torch.ones(channels))
+        self.pool: Pool = unpooled
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)
+        mean, variance = self.mean, self.variance
+        if self.training:
+            variance, mean = torch.var_mean(x.flatten(0, -2), dim=0, correction=0)
+            mean, variance = self.pool(mean, variance)
+        return (x - mean) * (self.weight * torch.rsqrt(variance + 1e-5)) + self.bias
+
+
+def batch_norms(network: nn.Module) -> list[BatchNorm]:
+    return [module for module in network.modules() if isinstance(module, BatchNorm)]

@@ -1,0 +1,125 @@
+"""A run's folder: its paths, its lock and its state."""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from cafegan.config.schema import Config
+from cafegan.config.settings import to_yaml
+from cafegan.console import say
+from cafegan.errors import UserError
+from cafegan.runs.checkpoints import Checkpoint, list_checkpoints
+from cafegan.runs.log import MetricsLog
+from cafegan.storage import read_manifest, remove_partials, write_manifest, write_text
+
+State = Literal["created", "starting", "running", "finished", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def state_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def sample_folder(self) -> Path:
+        return self.path / "samples"
+
+    @property
+    def shapes_folder(self) -> Path:
+        return self.path / "shapes"
+
+    @property
+    def log(self) -> MetricsLog:
+        return MetricsLog(self.path / "metrics.jsonl")
+
+    def exists(self) -> bool:
+        return self.state_file.is_file()
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return list_checkpoints(self.checkpoint_folder)
+
+    def create(self) -> None:
+        """Make the folder a run, unless that would overwrite somebody's own files."""
+        if self.exists():
+            return
+        for path in (self.config_file, self.log.path, self.checkpoint_folder, self.sample_folder):
+            if path.exists():
+                raise UserError(
+                    f"{self.path} is not a run, and its {path.name} would be overwritten. "
+                    "Choose another --run."
+                )
+        write_manifest(self.state_file, "run", {"id": uuid.uuid4().hex[:12], "state": "created"})
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        """Be the run's one writer. The system lets go when the process dies, however it dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            state = self.state() if self.exists() else {}
+            who = f" ({state['pid']} on {state['host']})" if "pid" in state else ""
+            raise UserError(
+                f"Another live process{who} holds the run {self.path}. "
+                "Stop it first, or choose another --run."
+            ) from None
+        try:
+            self.create()
+            for folder in (self.path, self.checkpoint_folder, self.sample_folder):
+                remove_partials(folder)
+            yield
+        finally:
+            lock.release()
+
+    def state(self) -> dict[str, Any]:
+        return read_manifest(self.state_file, "run")
+
+    def set_state(self, state: State, **fields: Any) -> None:
+        writer = {"host": socket.gethostname(), "pid": os.getpid(), "updated": time.time()}
+        merged = {**self.state(), "state": state, "cause": None, **writer, **fields}
+        write_manifest(self.state_file, "run", merged)
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.config_file, to_yaml(config))
+
+    def newest_intact_checkpoint(self) -> Checkpoint | None:
+        checkpoints = self.checkpoints()
+        for checkpoint in reversed(checkpoints):
+            damage = checkpoint.damage()
+            if damage is None:
+                return checkpoint
+            say(f"The checkpoint {checkpoint.path} is damaged: {damage}.")
+        if checkpoints:
+            raise UserError(
+                f"Every checkpoint in {self.checkpoint_folder} is damaged. Restore one from a "
+                "copy, or choose another --run to start again."
+            )
+        return None
+
+    def rewind(self, step: int) -> None:
+        """Make way for the steps after `step`. Later checkpoints, being damaged, are set aside."""
+        for checkpoint in self.checkpoints():
+            if checkpoint.step > step:
+                aside = f"damaged-{checkpoint.path.name}-{uuid.uuid4().hex[:4]}"
+                checkpoint.path.rename(self.checkpoint_folder / aside)
+        self.log.rewind(step)

@@ -1,0 +1,50 @@
+"""A command's settings, in the light of the run that it names."""
+
+from pathlib import Path
+
+from cafegan.config.resolve import differences, merge, resolve, validate
+from cafegan.config.schema import Config
+from cafegan.config.settings import Settings, flatten, read_settings
+from cafegan.errors import UserError
+from cafegan.runs.checkpoints import Checkpoint
+from cafegan.runs.folder import RunFolder
+
+# Chosen for the machine, so a fork chooses them afresh.
+MACHINE_SETTINGS = ("device", "precision", "compile", "micro_batches", "workers")
+
+
+def settings_for_run(chosen: Settings) -> Config:
+    """A run that has begun keeps its own settings, in place of the presets; so does a fork."""
+    chosen = merge(chosen)
+    if chosen.get("start_from") and not chosen.get("run"):
+        raise UserError("--from starts a new run. Name its folder with --run.")
+    run = RunFolder(Path(chosen["run"]).expanduser() if chosen.get("run") else resolve(chosen).run)
+    begun = run.checkpoints() or chosen.keys() <= {"run"}
+    if begun and run.exists() and run.config_file.exists():
+        return validate(merge(read_settings(run.config_file), chosen, {"run": run.path}))
+    if chosen.get("start_from"):
+        parent = Checkpoint(Path(chosen["start_from"]).expanduser()).config
+        inherited = flatten(parent.model_dump(exclude=set(MACHINE_SETTINGS)))
+        return validate(merge(inherited, chosen))
+    return resolve(chosen)
+
+
+def check_resume(config: Config, data_fingerprint: str, checkpoint: Checkpoint) -> None:
+    """Refuse to continue a run as a different experiment."""
+    changes = differences(checkpoint.config, config)
+    if checkpoint.manifest["data"] != data_fingerprint:
+        changes.insert(0, f"data differs from what is in {config.data or 'the shapes'}")
+    if changes:
+        raise UserError(
+            f"Cannot resume {config.run}: its {'; its '.join(changes[:3])}.\nKeep the run's "
+            "settings, or choose another --run (with --from CHECKPOINT to keep its progress)."
+        )
+
+
+def check_fork(config: Config, checkpoint: Checkpoint) -> None:
+    if changes := differences(checkpoint.config, config, ("recipe", "size", "model")):
+        raise UserError(
+            f"Cannot start from {checkpoint.path}: its {changes[0]}. A fork keeps the model."
+        )
+    if damage := checkpoint.damage():
+        raise UserError(f"Cannot start from {checkpoint.path}: {damage}. Choose an earlier one.")

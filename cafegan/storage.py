@@ -1,0 +1,103 @@
+"""Files that appear whole or not at all, and the manifests that give each format its version."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from cafegan.errors import UserError
+
+FORMAT_VERSIONS = {"dataset": 1, "run": 1, "checkpoint": 1, "model": 1}
+PARTIAL = ".partial"
+
+
+def cache_path(kind: str, key: object, suffix: str) -> Path:
+    """Where a result that can be computed again is kept. `key` holds all that it depends on."""
+    root = os.environ.get("CAFEGAN_CACHE") or platformdirs.user_cache_dir("cafegan")
+    return Path(root) / kind / f"{fingerprint(key)}{suffix}"
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear what a killed writer left. Only the folder's one writer may call this."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        remove(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Give a temporary name for a file or folder, which becomes `path` once it is safe on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_name(path)
+    try:
+        yield partial
+        for written in (*partial.glob("*"), partial):
+            sync(written)
+        partial.replace(path)
+        sync(path.parent)
+    finally:
+        remove(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_manifest(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
+    header = {"format": f"cafegan-{kind}", "version": FORMAT_VERSIONS[kind]}
+    write_text(path, json.dumps({**header, **fields}, indent=2) + "\n")
+
+
+class NewerFormatError(UserError):
+    """The file is whole, but a later release wrote it."""
+
+
+def read_manifest(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    if not isinstance(fields, dict) or fields.pop("format", None) != f"cafegan-{kind}":
+        raise UserError(f"{path} is not from a cafegan {kind}. Check the path.")
+    version = fields.pop("version", None)
+    if version != FORMAT_VERSIONS[kind]:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSIONS[kind]}. Upgrade cafegan."
+        )
+    return fields

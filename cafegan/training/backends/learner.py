@@ -1,0 +1,67 @@
+"""What the step needs of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from cafegan.config.schema import Config
+from cafegan.ranks import Ranks
+
+T = TypeVar("T")
+
+
+class Learner(ABC):
+    """One network with its Adam.
+
+    Its state is named by parameter and holds whole tensors, so it moves between backends and
+    between numbers of ranks.
+    """
+
+    def __init__(self, network: nn.Module, rate: float, config: Config, ranks: Ranks) -> None:
+        self.network, self.device = network, ranks.device
+        beta1, beta2 = config.optim.beta1, config.optim.beta2
+        self.adam = torch.optim.Adam(
+            network.parameters(),
+            rate,
+            (beta1, beta2),
+            fused=True,
+            capturable=ranks.device.type == "cuda",
+        )
+        # With beta1 = 0 the first moment is only the last gradient, and is never read again.
+        self.moments = ("exp_avg", "exp_avg_sq") if beta1 else ("exp_avg_sq",)
+
+    @abstractmethod
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Wraps one micro-batch's `run` and `backward`."""
+
+    @abstractmethod
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(network, *arguments)`, as the forward pass of the next `backward`."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor) -> None: ...
+
+    @abstractmethod
+    def update(self) -> None: ...
+
+    @abstractmethod
+    def _optimiser_state(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _load_optimiser_state(self, state: Mapping[str, Tensor]) -> None: ...
+
+    def state(self) -> dict[str, Tensor]:
+        """Live tensors. Every rank must call this together."""
+        weights = {f"weights/{n}": p.detach() for n, p in self.network.named_parameters()}
+        return weights | self._optimiser_state()
+
+    @torch.no_grad()
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.network.named_parameters():
+            parameter.copy_(state[f"weights/{name}"])
+        if "updates" in state:
+            self._load_optimiser_state(state)

@@ -1,0 +1,1 @@
+ZeroLearner = None

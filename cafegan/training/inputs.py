@@ -1,0 +1,67 @@
+"""A run's data, opened and checked against its settings. Imports no torch."""
+
+from dataclasses import dataclass
+
+from cafegan.config.schema import Config
+from cafegan.data.dataset import Dataset, Split
+from cafegan.data.sources.shapes import list_shapes
+from cafegan.data.writer import write_dataset
+from cafegan.errors import UserError
+from cafegan.runs.checkpoints import Checkpoint
+from cafegan.runs.folder import RunFolder
+from cafegan.runs.settings import check_fork, check_resume
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: Split
+    test: Split | None
+    total_steps: int
+    scored: bool
+    """Whether the run computes FID."""
+
+
+def open_inputs(config: Config, ranks: int) -> Inputs:
+    """Writes the shapes if the run has no data of its own, and nothing else."""
+    check_batch(config, ranks)
+    if config.data:
+        dataset = Dataset.open(config.data)
+    else:
+        dataset = write_dataset("shapes", list_shapes(), RunFolder(config.run).shapes_folder)
+    train = dataset.split("train")
+    if config.batch_size > train.samples:
+        raise UserError(
+            f"--batch-size {config.batch_size} is larger than the dataset, which has "
+            f"{train.samples} train samples. Lower it, or add data."
+        )
+    held_out = Dataset.open(config.eval_data) if config.eval_data else dataset
+    test = held_out.split("test") if config.eval_data or held_out.has("test") else None
+    total_steps = config.total_steps(train.samples)
+    return Inputs(
+        train, test, total_steps, test is not None and 0 < config.eval_every <= total_steps
+    )
+
+
+def check_batch(config: Config, ranks: int) -> None:
+    parts = config.micro_batches or 1
+    if config.batch_size % (ranks * parts):
+        micro = f" of {parts} micro-batches" if parts > 1 else ""
+        raise UserError(
+            f"--batch-size {config.batch_size} does not divide among {ranks} rank(s){micro}. "
+            f"Make it a multiple of {ranks * parts}, or change the ranks or --micro-batches."
+        )
+
+
+def starting_checkpoint(config: Config, inputs: Inputs) -> Checkpoint | None:
+    """The run's own newest checkpoint, or else the one that it forks from. Changes nothing."""
+    if checkpoint := RunFolder(config.run).newest_intact_checkpoint():
+        check_resume(config, inputs.train.fingerprint, checkpoint)
+    elif config.start_from:
+        checkpoint = Checkpoint(config.start_from)
+        check_fork(config, checkpoint)
+    if checkpoint and checkpoint.step > inputs.total_steps:
+        raise UserError(
+            f"{checkpoint.path} is already past the {inputs.total_steps} steps asked for. "
+            f"Give --steps {checkpoint.step} or more."
+        )
+    return checkpoint

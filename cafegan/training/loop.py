@@ -1,0 +1,85 @@
+"""The training loop."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from cafegan.config.schema import Config
+from cafegan.data.loader import Batch
+from cafegan.ranks import Ranks
+from cafegan.signals import StopRequest
+from cafegan.training.average import Average
+from cafegan.training.losses import Terms
+from cafegan.training.progress import Progress
+from cafegan.training.review import Review
+from cafegan.training.saving import Saver, diverged
+from cafegan.training.step import Step
+
+
+@dataclass
+class Loop:
+    config: Config
+    ranks: Ranks
+    step: Step
+    train_on: Callable[[Batch], Terms]
+    """`step` itself, or a faster way to run it."""
+    average: Average
+    saver: Saver
+    review: Review
+    progress: Progress
+    stop: StopRequest
+    done: int
+    """Steps taken so far. When `run` ends without an error, they are all in a checkpoint."""
+
+    def run(self, batches: Iterator[Batch], total: int) -> bool:
+        """Train to step `total`. False if a signal came first."""
+        config, timing = self.config, self.progress.timing
+        with timing("review"):
+            self.review(self.done, self.average, self.saver)
+        stopping = self.done < total and self.ranks.any(bool(self.stop))[0]
+        while self.done < total and not stopping:
+            with timing("data"):
+                batch = next(batches)
+            with timing("step"):
+                terms = self.train_on(batch)
+                self.done += 1
+                self.average.update(self.step.networks.generator, self.done)
+
+                # Each rank has its own signals and its own clock, and all must act as one.
+                stopping, overdue, save_failed = self.ranks.any(
+                    bool(self.stop), self.saver.overdue, self.saver.failed
+                )
+                stopping &= self.done < total
+                saving = stopping or overdue or self._checkpoint_due(total)
+                logging = saving or self.done % config.log_every == 0
+                losses = self._read(terms) if logging else None
+            if save_failed:
+                self.ranks.on_main(self.saver.wait)
+            if losses:
+                self.progress.log(self.done, losses)
+            self.progress.show(self.done)
+            if saving:
+                with timing("checkpoint"):
+                    self.save()
+            if not stopping:
+                with timing("review"):
+                    self.review(self.done, self.average, self.saver)
+        return not stopping
+
+    def save(self) -> None:
+        self.ranks.on_main(self.saver.wait)
+        self.saver.start(self.done, self.step, self.average)
+
+    def _checkpoint_due(self, total: int) -> bool:
+        on_schedule = self.done % self.config.checkpoint_every == 0
+        return on_schedule or self.done == total or self.review.scores_at(self.done)
+
+    def _read(self, terms: Terms) -> dict[str, float]:
+        """The losses over all ranks. NaN spreads through the weights, so none can slip by."""
+        values = (self.ranks.sum(torch.stack(list(terms.values()))) / self.ranks.count).tolist()
+        if not all(map(math.isfinite, values)):
+            self.ranks.on_main(self.saver.wait)
+            raise diverged(self.done, self.saver.run)
+        return dict(zip(terms, values, strict=True))

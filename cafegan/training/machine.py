@@ -1,0 +1,84 @@
+"""The settings that were left to the machine. They are decided once and stored with the run."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cafegan.config.schema import Config
+from cafegan.console import say
+from cafegan.devices import memory_bytes
+from cafegan.ranks import Ranks
+from cafegan.training.networks import Networks
+from cafegan.training.step import autocast
+
+# Compiling takes about a minute, which shorter runs would not win back.
+FEWEST_STEPS_TO_COMPILE = 2000
+MOST_WORKERS = 8
+# Backward's own tensors, and D's, come on top of the activations that G's graph keeps.
+PEAK_PER_KEPT_BYTE = 1.4
+# Weight, gradient, two moments, and the average with its copies.
+BYTES_PER_PARAMETER = 7 * 4
+USABLE_MEMORY = {"cuda": 0.88, "mps": 0.5, "cpu": 0.5}
+
+
+def fit_to_machine(config: Config, networks: Networks, ranks: Ranks, total_steps: int) -> Config:
+    on_cuda = ranks.device.type == "cuda"
+    if config.precision == "auto":
+        config = config.model_copy(update={"precision": _precision(config, ranks.device)})
+    chosen: dict[str, Any] = {}
+    if config.compile is None:
+        chosen["compile"] = on_cuda and total_steps >= FEWEST_STEPS_TO_COMPILE
+    if config.micro_batches is None:
+        chosen["micro_batches"] = _micro_batches(config, networks, ranks)
+    return config.model_copy(update=chosen)
+
+
+def loader_workers(config: Config, device: torch.device) -> int:
+    if config.workers is not None:
+        return config.workers
+    if device.type != "cuda":
+        return 0
+    return min(MOST_WORKERS, max(1, len(os.sched_getaffinity(0)) - 1))
+
+
+def _precision(config: Config, device: torch.device) -> str:
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if launcher == "bf16" or (launcher == "fp16" and config.backend == "ddp"):
+        return launcher
+    if device.type != "cuda":
+        return "float32"
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    return "fp16" if config.backend == "ddp" else "float32"
+
+
+def _micro_batches(config: Config, networks: Networks, ranks: Ranks) -> int:
+    per_sample = _kept_bytes(config, networks, 2) - _kept_bytes(config, networks, 1)
+    trained = (*networks.generator.parameters(), *networks.discriminator.parameters())
+    room = USABLE_MEMORY[ranks.device.type] * memory_bytes(ranks.device)
+    if ranks.device.type == "cpu":
+        room /= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    room -= BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in trained)
+    share, most = config.batch_size // ranks.count, room / (PEAK_PER_KEPT_BYTE * per_sample)
+    parts = next((n for n in range(1, share) if share % n == 0 and share / n <= most), share)
+    if parts > 1:
+        say(f"To fit in memory, each batch is split into {parts} micro-batches.")
+    return parts
+
+
+def _kept_bytes(config: Config, networks: Networks, samples: int) -> int:
+    """What autograd keeps of a pass through G and CLIP."""
+    kept: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    device = networks.generator.stem.weight.device
+    noise = torch.zeros(samples, config.model.generator.noise_width, device=device)
+    text = torch.zeros(samples, networks.vit.embedding_width, device=device)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: noise), autocast(config, device):
+        images = networks.generator(noise, text)
+        networks.vit(images, config.model.discriminator.taps, config.loss.similarity_weight > 0)
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())

@@ -1,0 +1,87 @@
+"""Looking at the averaged generator during a run: picture grids and FID."""
+
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cafegan.config.schema import Config
+from cafegan.console import say
+from cafegan.data.index import Index
+from cafegan.data.order import fixed_prompts
+from cafegan.evaluation.evaluator import Evaluator
+from cafegan.inference.model import draw
+from cafegan.inference.pictures import grid, save_png
+from cafegan.models.clip import Clip
+from cafegan.ranks import Ranks
+from cafegan.runs.checkpoints import RANKING_METRIC, checkpoint_name
+from cafegan.runs.folder import RunFolder
+from cafegan.training.average import Average
+from cafegan.training.saving import Saver
+from cafegan.training.tracking import Tracker
+
+GRID_PROMPTS, GRID_NOISES = 8, 3
+
+
+class Review:
+    """It works on a copy and draws no random number, so it never changes what is trained."""
+
+    def __init__(
+        self,
+        config: Config,
+        total_steps: int,
+        ranks: Ranks,
+        clip: Clip,
+        prompt_source: Index,
+        evaluator: Evaluator | None,
+        tracker: Tracker,
+    ) -> None:
+        self.config, self.total_steps, self.ranks, self.clip = config, total_steps, ranks, clip
+        self.prompt_source, self.evaluator, self.tracker = prompt_source, evaluator, tracker
+        self.run = RunFolder(config.run)
+
+    def scores_at(self, step: int) -> bool:
+        return self.evaluator is not None and self._due(step, self.config.eval_every)
+
+    def __call__(self, step: int, average: Average, saver: Saver) -> None:
+        """Do what is due at `step` and not yet on disk, which also covers a resumed run."""
+        draws = self.ranks.is_main and self._due(step, self.config.sample_every)
+        if draws and not self._grid_file(step).exists():
+            self._draw(step, average)
+        if self.scores_at(step) and not self.ranks.on_main(lambda: saver.checkpoint(step).scores):
+            self._score(step, average, saver)
+
+    def _due(self, step: int, every: int) -> bool:
+        return step > 0 and every > 0 and (step % every == 0 or step == self.total_steps)
+
+    def _grid_file(self, step: int) -> Path:
+        return self.run.sample_folder / f"{checkpoint_name(step)}.png"
+
+    def _draw(self, step: int, average: Average) -> None:
+        captions, noise, text = self._grid_inputs
+        pictures = draw(average.ready(), noise, text)
+        self.tracker.log_pictures(step, pictures[::GRID_NOISES], captions)
+        save_png(grid(pictures, captions), self._grid_file(step))
+
+    def _score(self, step: int, average: Average, saver: Saver) -> None:
+        assert self.evaluator is not None
+        scores = self.evaluator.score(average.ready(), [RANKING_METRIC])
+
+        def record() -> None:
+            saver.wait()
+            self.run.log.amend(step, scores["metrics"])
+            self.tracker.log(step, scores["metrics"])
+            saver.checkpoint(step).write_scores(scores)
+
+        self.ranks.on_main(record)
+        say(f"Step {step}: {RANKING_METRIC} {scores['metrics'][RANKING_METRIC]:.2f}")
+
+    @cached_property
+    def _grid_inputs(self) -> tuple[list[str], Tensor, Tensor]:
+        index, noise_width = self.prompt_source, self.config.model.generator.noise_width
+        # The seed is fixed, so that different runs' grids show the same prompts.
+        chosen = fixed_prompts(index.caption_counts, GRID_PROMPTS * GRID_NOISES, noise_width, 0)
+        captions = list(map(index.caption, chosen.samples, chosen.captions))[:GRID_PROMPTS]
+        text = self.clip.text().encode(captions).repeat_interleave(GRID_NOISES, dim=0)
+        return captions, torch.from_numpy(chosen.noise), text

@@ -1,0 +1,125 @@
+"""Writing checkpoints off the training thread, and restoring from them."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from cafegan.config.schema import Config
+from cafegan.errors import CafeganError, DivergedError
+from cafegan.models.generator import Generator
+from cafegan.pretrained import read_weights
+from cafegan.runs.checkpoints import (
+    GENERATOR_FILE,
+    MANIFEST,
+    TRAINING_FILE,
+    Checkpoint,
+    checkpoint_name,
+    expendable,
+)
+from cafegan.runs.folder import RunFolder
+from cafegan.storage import atomic, file_hash, write_manifest
+from cafegan.training.average import Average
+from cafegan.training.step import Step
+
+
+def diverged(step: int, run: RunFolder) -> DivergedError:
+    saved = run.checkpoints()
+    kept = f"The last good checkpoint is {saved[-1].path}." if saved else "Nothing was saved."
+    return DivergedError(
+        f"Training became non-finite (NaN or infinity) by step {step}. {kept}\nStart a new run "
+        "with a lower --optim.lr-g or another --precision; --from keeps the progress."
+    )
+
+
+def restore(checkpoint: Checkpoint, step: Step, average: Average) -> None:
+    state = read_weights(checkpoint.path / TRAINING_FILE)
+    for prefix, learner in (("g/", step.g), ("d/", step.d)):
+        learner.load({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
+    average.load(read_weights(checkpoint.path / GENERATOR_FILE))
+
+
+class Saver:
+    """Training pauses only to copy the state. One save is in flight at a time."""
+
+    def __init__(
+        self, config: Config, data_fingerprint: str, total_steps: int, writes: bool
+    ) -> None:
+        self.config, self.data_fingerprint, self.total_steps = config, data_fingerprint, total_steps
+        self.run, self.writes = RunFolder(config.run), writes
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._started_at = time.monotonic()
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() - self._started_at > 60 * self.config.checkpoint_minutes
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._pending and self._pending.done() and self._pending.exception())
+
+    def checkpoint(self, number: int) -> Checkpoint:
+        return Checkpoint(self.run.checkpoint_folder / checkpoint_name(number))
+
+    def start(self, number: int, step: Step, average: Average) -> None:
+        """Call after `wait`, on every rank: a backend may hold its state in pieces."""
+        state = {f"g/{name}": value for name, value in step.g.state().items()}
+        state |= {f"d/{name}": value for name, value in step.d.state().items()}
+        if self.writes:
+            copies = _on_cpu(state), average.generator.copy()
+            self._pending = self._thread.submit(self._write, number, *copies, average)
+        self._started_at = time.monotonic()
+
+    def wait(self) -> None:
+        """Return once the last save is on disk, or raise what went wrong with it."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def settle(self) -> None:
+        """Let a save in flight end, well or not, so that the run's lock outlasts it."""
+        self._thread.shutdown()
+
+    def _write(
+        self, number: int, state: dict[str, Tensor], generator: Generator, average: Average
+    ) -> None:
+        files = {
+            TRAINING_FILE: state,
+            GENERATOR_FILE: _on_cpu(average.calibrate(generator).state_dict()),
+        }
+        if not all(t.isfinite().all() for tensors in files.values() for t in tensors.values()):
+            raise diverged(number, self.run)
+        path = self.checkpoint(number).path
+        try:
+            self.run.log.sync()
+            with atomic(path) as folder:
+                folder.mkdir()
+                for name, tensors in files.items():
+                    save_file(tensors, folder / name)
+                manifest = {
+                    "step": number,
+                    "data": self.data_fingerprint,
+                    "files": {name: file_hash(folder / name) for name in files},
+                    "config": self.config.model_dump(mode="json"),
+                }
+                write_manifest(folder / MANIFEST, "checkpoint", manifest)
+        except (OSError, SafetensorError) as error:
+            raise CafeganError(
+                f"Could not write {path}: {error}.\nEarlier checkpoints are intact. Free some "
+                "disk space and run the same command to resume."
+            ) from None
+        keep = self.config.keep_checkpoints, self.config.milestones, self.total_steps
+        for checkpoint in expendable(self.run.checkpoints(), *keep):
+            checkpoint.delete()
+
+
+def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }

@@ -1,0 +1,165 @@
+"""A run from start to stop: taking its folder, putting its parts together, and saying how it ended."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+
+from cafegan.config.schema import Config
+from cafegan.console import bar, say, track
+from cafegan.data.captions import CaptionCache
+from cafegan.data.index import Index
+from cafegan.data.loader import Batches
+from cafegan.devices import tensor_float32
+from cafegan.errors import CafeganError, UserError
+from cafegan.evaluation.evaluator import Evaluator, InterruptedScoringError
+from cafegan.metrics.inception import inception_weights
+from cafegan.models.clip import Clip
+from cafegan.ranks import Ranks
+from cafegan.runs.checkpoints import Checkpoint
+from cafegan.runs.folder import RunFolder
+from cafegan.signals import StopRequest
+from cafegan.training.acceleration import accelerated
+from cafegan.training.average import Average
+from cafegan.training.inputs import Inputs, open_inputs, starting_checkpoint
+from cafegan.training.loop import Loop
+from cafegan.training.machine import fit_to_machine, loader_workers
+from cafegan.training.networks import Networks
+from cafegan.training.progress import Progress
+from cafegan.training.review import Review
+from cafegan.training.saving import Saver, restore
+from cafegan.training.step import Step
+from cafegan.training.tracking import Tracker
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    """The run's step, which is saved."""
+    finished: bool
+    """False if a signal stopped the run first."""
+
+
+def train(config: Config, stop: StopRequest) -> Outcome:
+    """Start or resume a run. Every rank calls this, and all return together."""
+    ranks = Ranks.join(config.device, timedelta(seconds=config.hang_seconds))
+    run = RunFolder(config.run)
+    with ExitStack() as held:
+        inputs = ranks.on_main(lambda: open_inputs(config, ranks.count))
+        ranks.on_main(lambda: held.enter_context(run.hold()))
+        origin = ranks.on_main(lambda: starting_checkpoint(config, inputs))
+        with _failures_recorded(run, ranks), tensor_float32(True):
+            ranks.on_main(lambda: run.set_state("starting", total_steps=inputs.total_steps))
+            outcome = _train(config, inputs, origin, ranks, stop)
+        ranks.on_main(
+            lambda: run.set_state("finished" if outcome.finished else "stopped", step=outcome.step)
+        )
+    return outcome
+
+
+def _train(
+    config: Config, inputs: Inputs, origin: Checkpoint | None, ranks: Ranks, stop: StopRequest
+) -> Outcome:
+    run, total = RunFolder(config.run), inputs.total_steps
+    steps = range(origin.step if origin else 0, total)
+    clip = Clip(config.model.clip)
+    networks = Networks.build(config.model, clip, config.seed, ranks.device)
+    evaluator = _evaluator(config, inputs, clip, ranks, stop)
+    captions = CaptionCache(Index(inputs.train), clip.name)
+    if not _encode_captions(captions, clip, ranks, stop):
+        return Outcome(steps.start, finished=False)
+
+    asked = config
+    config = ranks.on_main(lambda: fit_to_machine(asked, networks, ranks, total))
+    # The average has networks of its own, so that compiling the trained ones leaves it alone.
+    averaged = Networks.build(config.model, clip, config.seed, ranks.device).generator
+    average = Average(averaged, config, captions)
+    step = Step(networks, config, ranks)
+    if origin:
+        restore(origin, step, average)
+    ranks.on_main(lambda: run.write_config(config))
+    ranks.on_main(lambda: run.rewind(steps.start))
+    say(
+        f"Training {config.recipe} ({config.size}) in {config.run}: steps {steps.start} to {total}, "
+        f"batch {config.batch_size}, {config.precision}, {ranks.count} x {ranks.device.type}."
+    )
+
+    saver = Saver(config, inputs.train.fingerprint, total, writes=ranks.is_main)
+    tracker = Tracker(config, ranks.on_main(lambda: run.state()["id"]), enabled=ranks.is_main)
+    prompt_source = Index(inputs.test) if inputs.test else captions.index
+    review = Review(config, total, ranks, clip, prompt_source, evaluator, tracker)
+    batches = Batches(captions, config, ranks.index, ranks.count)
+    stream = batches.stream(steps, loader_workers(config, ranks.device), ranks.device)
+    train_on = accelerated(step, ranks)
+    with tracker.finishing(), bar("Training", total, steps.start) as shown:
+        sizes = config.batch_size, inputs.train.samples
+        progress = Progress(run, tracker, shown, steps, *sizes, writes=ranks.is_main)
+        loop = Loop(
+            config, ranks, step, train_on, average, saver, review, progress, stop, steps.start
+        )
+        stop.work_to_save = True
+        # A fork must not depend on its parent, and `--steps 0` asks for the untrained model.
+        if (origin or total == 0) and not ranks.on_main(lambda: bool(run.checkpoints())):
+            loop.save()
+        finished = False
+        try:
+            finished = loop.run(stream, total)
+        except InterruptedScoringError:
+            pass
+        finally:
+            stream.close()
+            saver.settle()
+        ranks.on_main(saver.wait)
+    return Outcome(loop.done, finished)
+
+
+def _evaluator(
+    config: Config, inputs: Inputs, clip: Clip, ranks: Ranks, stop: StopRequest
+) -> Evaluator | None:
+    if inputs.test is None and config.eval_every:
+        say("The dataset has no test split, so FID is skipped. --eval-data names one.")
+    if inputs.test is None or not inputs.scored:
+        return None
+    inception_weights()  # A failed download should stop the run now, and not hours in.
+    samples = config.eval_samples
+    return Evaluator(inputs.test, config.model, clip, samples, 0, ranks, lambda: bool(stop))
+
+
+def _encode_captions(captions: CaptionCache, clip: Clip, ranks: Ranks, stop: StopRequest) -> bool:
+    """Ranks share the shards. False if a signal came first; finished shards are kept."""
+    shards = len(captions.index.shard_sizes)
+    if not ranks.any(bool(captions.missing_shards()))[0]:
+        return True
+    tower = clip.text().to(ranks.device)
+
+    def fill(shard: int) -> None:
+        if shard < shards and not captions.has(shard):
+            with tensor_float32(False):
+                captions.fill(shard, lambda texts: tower.encode(texts).numpy())
+
+    for first in track(range(0, shards, ranks.count), "Encoding captions, once"):
+        fill(first + ranks.index)
+        if ranks.any(bool(stop))[0]:
+            return False
+    for shard in captions.missing_shards():  # Nodes that share no cache each need all of it.
+        fill(shard)
+    return True
+
+
+@contextmanager
+def _failures_recorded(run: RunFolder, ranks: Ranks) -> Iterator[None]:
+    try:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise UserError(
+                "The GPU ran out of memory. Run the same command with more --micro-batches."
+            ) from None
+    except Exception as error:
+        if ranks.is_main:
+            known = isinstance(error, CafeganError)
+            with suppress(OSError):  # The failure may be a full disk.
+                run.set_state("failed", cause=str(error) if known else repr(error))
+        raise
