@@ -1,4 +1,4 @@
-"""Messages and progress bars. They go to standard error, which leaves standard output to results."""
+"""Messages and progress bars, on standard error. Standard output is for results."""
 
 import os
 import time

@@ -1,5 +1,7 @@
 """Choosing a device, and setting it up for speed or for exactness."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,10 +28,20 @@ def pick_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
+def ranks_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def cores_per_rank() -> int:
+    cores = max(1, (psutil.cpu_count(logical=False) or 1) // ranks_on_this_node())
+    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
+
+
 def memory_bytes(device: torch.device) -> int:
+    """The memory that is this rank's to use."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+    return int(psutil.virtual_memory().total) // ranks_on_this_node()
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 """Failures that are reported in a line or two, with no traceback."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+
+ERROR_PREFIX = "cafegan: "
 
 
 class CafeganError(Exception):
@@ -27,3 +30,21 @@ def unknown(kind: str, name: str, known: Iterable[str], where: str = "") -> User
     nearest = [n for n in names if n.endswith("." + name.lstrip("-"))]
     nearest = nearest or get_close_matches(name, names, n=1, cutoff=0)
     return UserError(f"Unknown {kind} '{name}'{where}. Did you mean '{nearest[0]}'?")
+
+
+def exit_status_of(work: Callable[[], object]) -> int:
+    """Run a command's work, and print any failure that is not a fault in the code."""
+    try:
+        work()
+        return 0
+    except CafeganError as error:
+        message, status = str(error), error.exit_status
+    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        message = f"Cannot use {error.filename}: {error.strerror}. Choose another path."
+        status = UserError.exit_status
+    except OSError as error:
+        message, status = f"{error}. Check the disk's free space and the path.", 1
+    except KeyboardInterrupt:
+        message, status = "Interrupted.", 1
+    sys.stderr.write(f"{ERROR_PREFIX}{message}\n")
+    return status

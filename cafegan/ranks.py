@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar, cast
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import check_cuda_p2p_ib_support
 from torch import Tensor
 
-from cafegan.devices import pick_device
+from cafegan.devices import cores_per_rank, pick_device
 from cafegan.errors import CafeganError, UserError
 
 T = TypeVar("T")
@@ -27,7 +29,7 @@ class Ranks:
     count: int = 1
     accelerator: Accelerator | None = None
     # Control messages travel between CPUs, so that they never wait for a GPU's queue.
-    control: dist.ProcessGroup | None = None
+    control: Any = None
 
     @classmethod
     def join(cls, device_name: str, timeout: timedelta) -> Self:
@@ -40,6 +42,9 @@ class Ranks:
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
         on_cpu = device.type == "cpu"
+        if on_cpu and _threads_are_ours_to_choose(launched):
+            os.environ["OMP_NUM_THREADS"] = str(cores_per_rank())  # Or Accelerate sets them again.
+            torch.set_num_threads(cores_per_rank())
         group = InitProcessGroupKwargs(backend="nccl", timeout=timeout)
         if device.type != "cuda":
             group.backend = "gloo" if launched > 1 else None
@@ -96,6 +101,19 @@ class Ranks:
         if outcome[1] is not None:
             raise outcome[1]
         return cast(T, outcome[0])
+
+
+def _threads_are_ours_to_choose(launched: int) -> bool:
+    """`accelerate launch` allows one thread unless told otherwise, which idles the other cores."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        return launched > 1
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        return False
+    with suppress(psutil.Error):
+        launcher = psutil.Process(os.getppid())
+        told = "threads_per_process" in " ".join(launcher.cmdline()).replace("-", "_")
+        return not told and "OMP_NUM_THREADS" not in launcher.environ()
+    return False
 
 
 def pool_over_ranks(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,8 @@ class StopRequest:
 
 
 @contextmanager
-def stop_on_signals() -> Iterator[StopRequest]:
+def stop_on_signals(restore: bool = True) -> Iterator[StopRequest]:
+    """Without `restore`, a late signal cannot kill the process while it exits."""
     request = StopRequest()
     # Under nohup, a closed terminal is no reason to stop.
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -36,4 +37,4 @@ def stop_on_signals() -> Iterator[StopRequest]:
         yield request
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler if restore else signal.SIG_IGN)

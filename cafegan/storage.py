@@ -14,7 +14,7 @@ import platformdirs
 
 from cafegan.errors import UserError
 
-FORMAT_VERSIONS = {"dataset": 1, "run": 1, "checkpoint": 1, "model": 1}
+FORMAT_VERSIONS = {"dataset": 1, "run": 1, "job": 1, "checkpoint": 1, "model": 1}
 PARTIAL = ".partial"
 
 

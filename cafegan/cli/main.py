@@ -1,15 +1,14 @@
 """The `cafegan` command."""
 
-import sys
 from collections.abc import Sequence
 
 from cafegan import __version__
 from cafegan.allocator import keep_freed_memory
-from cafegan.cli import demo, evaluate, export, prepare, sample, train
+from cafegan.cli import demo, evaluate, export, prepare, sample, status, submit, supervise, train
 from cafegan.cli.arguments import Parser
-from cafegan.errors import CafeganError, UserError
+from cafegan.errors import exit_status_of
 
-COMMANDS = (demo, prepare, train, sample, evaluate, export)
+COMMANDS = (demo, prepare, train, sample, evaluate, export, submit, status, supervise)
 
 
 def build_parser() -> Parser:
@@ -26,22 +25,10 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return 0 for success, 2 for a user's mistake and 1 for anything else."""
-    try:
+
+    def run() -> None:
         arguments = build_parser().parse_args(argv)
         keep_freed_memory()
         arguments.command(arguments)
-    except CafeganError as error:
-        return _fail(str(error), error.exit_status)
-    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
-        message = f"Cannot use {error.filename}: {error.strerror}. Choose another path."
-        return _fail(message, UserError.exit_status)
-    except OSError as error:
-        return _fail(f"{error}. Check the disk's free space and the path.", 1)
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", 1)
-    return 0
 
-
-def _fail(message: str, status: int) -> int:
-    print(f"cafegan: {message}", file=sys.stderr)
-    return status
+    return exit_status_of(run)

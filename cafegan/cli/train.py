@@ -3,9 +3,11 @@
 from argparse import Namespace
 
 from cafegan.cli.arguments import Parser, add_settings, chosen_settings
+from cafegan.cluster.record import JobRecord
 from cafegan.config.schema import Config
 from cafegan.console import say
 from cafegan.errors import CafeganError
+from cafegan.runs.folder import RunFolder
 from cafegan.runs.settings import settings_for_run
 from cafegan.signals import stop_on_signals
 
@@ -19,6 +21,7 @@ def run(arguments: Namespace) -> None:
 
 
 def train_to_the_end(config: Config) -> None:
+    JobRecord(RunFolder(config.run)).refuse_if_live()
     if config.data is None:
         say("There is no --data, so this run trains on generated shapes.")
     with stop_on_signals() as stop:

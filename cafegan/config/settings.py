@@ -1,6 +1,6 @@
 """Settings as a flat mapping from dotted names to values: the form of files and of flags."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +52,13 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def read_settings(path: Path) -> Settings:
-    """Read a YAML file. Values stay text for the schema to type, so `2e-4` and `007` survive."""
+def read_settings(
+    path: Path, names: Collection[str] = tuple(FIELDS), mappings: Collection[str] = ()
+) -> Settings:
+    """Read a YAML file. Values stay text for the schema to type, so `2e-4` and `007` survive.
+
+    Those of `names` that are in `mappings` take keys of the user's own.
+    """
     try:
         root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except OSError as error:
@@ -61,30 +66,35 @@ def read_settings(path: Path) -> Settings:
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     settings: Settings = {}
-    if root is not None:
-        _collect(root, "", settings, path)
+
+    def collect(node: yaml.Node | None, prefix: str) -> None:
+        for key, value, where in _entries(node, path):
+            name = prefix + key.lower().replace("-", "_")
+            if name in settings:
+                raise UserError(f"'{name}' is set a second time{where}. Keep one of the two.")
+            if name in mappings:
+                settings[name] = {k: _text(v, at) for k, v, at in _entries(value, path)}
+            elif name in names and isinstance(value, yaml.SequenceNode):
+                settings[name] = [_text(item, where) for item in value.value]
+            elif name in names:
+                settings[name] = _text(value, where)
+            elif any(known.startswith(name + ".") for known in names):
+                collect(value, name + ".")
+            else:
+                raise unknown("setting", name, names, where)
+
+    collect(root, "")
     return settings
 
 
-def _collect(node: yaml.Node, prefix: str, settings: Settings, path: Path) -> None:
-    if _is_null(node):
-        return
+def _entries(node: yaml.Node | None, path: Path) -> list[tuple[str, yaml.Node, str]]:
+    """A mapping's keys and values, and where each one is."""
+    if node is None or _is_null(node):
+        return []
     if not isinstance(node, yaml.MappingNode):
         line = node.start_mark.line + 1
         raise UserError(f"{path}, line {line}: expected settings in the form `name: value`.")
-    for key, value in node.value:
-        name = prefix + str(key.value).lower().replace("-", "_")
-        where = f" in {path}, line {key.start_mark.line + 1}"
-        if name in settings:
-            raise UserError(f"'{name}' is set a second time{where}. Keep one of the two.")
-        if name in FIELDS:
-            is_list = isinstance(value, yaml.SequenceNode)
-            items = [_text(item, where) for item in (value.value if is_list else [value])]
-            settings[name] = items if is_list else items[0]
-        elif any(known.startswith(name + ".") for known in FIELDS):
-            _collect(value, name + ".", settings, path)
-        else:
-            raise unknown("setting", name, FIELDS, where)
+    return [(str(k.value), v, f" in {path}, line {k.start_mark.line + 1}") for k, v in node.value]
 
 
 def _is_null(node: yaml.Node) -> bool:

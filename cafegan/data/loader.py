@@ -55,7 +55,7 @@ class Batches(Dataset[Batch]):
         pixels = np.empty((len(self.slots), side, side, 3), dtype=np.uint8)
         for row, slot in enumerate(self.slots):
             image = decode_for_crop(self.index.image(plan.samples[slot]), side)
-            pixels[row] = crop(image, side, View.drawn(plan.views[slot]))
+            pixels[row] = np.asarray(crop(image, side, View.drawn(plan.views[slot])))
         text, mismatched = (
             self.captions.embeddings(plan.samples[slots], plan.captions[slots])
             for slots in (self.slots, plan.mismatched_slots[self.slots])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from cafegan.console import track
 from cafegan.data.dataset import MANIFEST, Dataset, Manifest, Shard, SplitEntry
@@ -127,7 +127,7 @@ def _members(photo: Photo, split: str) -> dict[str, bytes]:
         data = photo.read()
         image = decode(data)
     except (OSError, Image.DecompressionBombError) as error:
-        cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "not an image" if isinstance(error, UnidentifiedImageError) else error
         raise UserError(f"Cannot read the photo {photo.name} ({cause}). Replace it.") from None
     left, top, right, bottom = photo.region or (0, 0, *image.size)
     region = max(left, 0), max(top, 0), min(right, image.width), min(bottom, image.height)

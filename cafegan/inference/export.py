@@ -16,8 +16,8 @@ pipeline_tag: text-to-image
 
 # A {about.recipe} text-to-image generator
 
-It draws {side} x {side} pictures. Its size is `{about.size}`, and it trained for {about.step:,} steps
-of {about.batch_size} samples. The weights are the moving average of the trained generator.
+It draws {side} x {side} pictures. Its size is `{about.size}`, and it trained for {about.step:,}
+steps of {about.batch_size} samples. The weights are the moving average of the trained generator.
 
 ```python
 import cafegan

@@ -54,7 +54,7 @@ class VisionTower(nn.Module):
 
         mean, std = torch.tensor([open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD])
         scale, shift = (0.25, 0.75) if self.as_galip else (0.5, 0.5)
-        self.colours = Frozen(scale / std, (shift - mean) / std)
+        self.colours = Frozen(torch.stack([scale / std, (shift - mean) / std]))
         self.patches = FrozenLinear(weights["visual.conv1.weight"].permute(0, 2, 3, 1).flatten(1))
         self.class_token = Frozen(weights["visual.class_embedding"])
         self.positions = Frozen(_resized(weights["visual.positional_embedding"], self.grid))
@@ -105,7 +105,7 @@ class VisionTower(nn.Module):
                 mode="nearest" if self.as_galip else "bicubic",
                 antialias=not self.as_galip,
             ).permute(0, 2, 3, 1)
-        images = images * self.colours.weight + self.colours.bias
+        images = images * self.colours.weight[0] + self.colours.weight[1]
         squares = images.reshape(-1, self.grid, self.patch, self.grid, self.patch * 3)
         return squares.transpose(2, 3).flatten(3)
 

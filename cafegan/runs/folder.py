@@ -85,8 +85,6 @@ class RunFolder:
             ) from None
         try:
             self.create()
-            for folder in (self.path, self.checkpoint_folder, self.sample_folder):
-                remove_partials(folder)
             yield
         finally:
             lock.release()
@@ -96,7 +94,7 @@ class RunFolder:
 
     def set_state(self, state: State, **fields: Any) -> None:
         writer = {"host": socket.gethostname(), "pid": os.getpid(), "updated": time.time()}
-        merged = {**self.state(), "state": state, "cause": None, **writer, **fields}
+        merged = {**self.state(), "state": state, "cause": None, "final": False, **writer, **fields}
         write_manifest(self.state_file, "run", merged)
 
     def write_config(self, config: Config) -> None:
@@ -118,6 +116,8 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Make way for the steps after `step`. Later checkpoints, being damaged, are set aside."""
+        for folder in (self.checkpoint_folder, self.sample_folder):
+            remove_partials(folder)
         for checkpoint in self.checkpoints():
             if checkpoint.step > step:
                 aside = f"damaged-{checkpoint.path.name}-{uuid.uuid4().hex[:4]}"

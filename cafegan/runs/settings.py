@@ -9,8 +9,8 @@ from cafegan.errors import UserError
 from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
 
-# Chosen for the machine, so a fork chooses them afresh.
-MACHINE_SETTINGS = ("device", "precision", "compile", "micro_batches", "workers")
+# Decided when a run first starts. They then hold, unless the user names another value.
+DECIDED_ONCE = ("precision", "compile", "micro_batches")
 
 
 def settings_for_run(chosen: Settings) -> Config:
@@ -21,10 +21,12 @@ def settings_for_run(chosen: Settings) -> Config:
     run = RunFolder(Path(chosen["run"]).expanduser() if chosen.get("run") else resolve(chosen).run)
     begun = run.checkpoints() or chosen.keys() <= {"run"}
     if begun and run.exists() and run.config_file.exists():
-        return validate(merge(read_settings(run.config_file), chosen, {"run": run.path}))
+        undecided = {name for name in DECIDED_ONCE if chosen.get(name) in (None, "auto")}
+        changes = {name: chosen[name] for name in chosen if name not in undecided}
+        return validate(merge(read_settings(run.config_file), changes, {"run": run.path}))
     if chosen.get("start_from"):
         parent = Checkpoint(Path(chosen["start_from"]).expanduser()).config
-        inherited = flatten(parent.model_dump(exclude=set(MACHINE_SETTINGS)))
+        inherited = flatten(parent.model_dump(exclude={"device", "workers", *DECIDED_ONCE}))
         return validate(merge(inherited, chosen))
     return resolve(chosen)
 

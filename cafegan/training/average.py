@@ -24,7 +24,7 @@ class Average:
         """`generator` is this class's own, and starts with the trained one's weights."""
         self.generator = generator.requires_grad_(False)
         self.config = config
-        self._weights = list(generator.parameters())
+        self._weights: list[Tensor] = list(generator.parameters())
         count = -(-config.ema.calibration_samples // CALIBRATION_BATCH) * CALIBRATION_BATCH
         noise_width = config.model.generator.noise_width
         prompts = fixed_prompts(captions.index.caption_counts, count, noise_width, config.seed)

@@ -1,6 +1,7 @@
 """A run's data, opened and checked against its settings. Imports no torch."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from cafegan.config.schema import Config
 from cafegan.data.dataset import Dataset, Split
@@ -24,6 +25,8 @@ class Inputs:
 def open_inputs(config: Config, ranks: int) -> Inputs:
     """Writes the shapes if the run has no data of its own, and nothing else."""
     check_batch(config, ranks)
+    if config.backend == "deepspeed" and find_spec("deepspeed") is None:
+        raise UserError("--backend deepspeed needs DeepSpeed. Run: pip install deepspeed ninja")
     if config.data:
         dataset = Dataset.open(config.data)
     else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cafegan.config.schema import Config
 from cafegan.console import say
-from cafegan.devices import memory_bytes
+from cafegan.devices import cores_per_rank, memory_bytes
 from cafegan.ranks import Ranks
 from cafegan.training.networks import Networks
 from cafegan.training.step import autocast
@@ -40,7 +40,7 @@ def loader_workers(config: Config, device: torch.device) -> int:
         return config.workers
     if device.type != "cuda":
         return 0
-    return min(MOST_WORKERS, max(1, len(os.sched_getaffinity(0)) - 1))
+    return min(MOST_WORKERS, max(1, cores_per_rank() - 1))
 
 
 def _precision(config: Config, device: torch.device) -> str:
@@ -58,8 +58,6 @@ def _micro_batches(config: Config, networks: Networks, ranks: Ranks) -> int:
     per_sample = _kept_bytes(config, networks, 2) - _kept_bytes(config, networks, 1)
     trained = (*networks.generator.parameters(), *networks.discriminator.parameters())
     room = USABLE_MEMORY[ranks.device.type] * memory_bytes(ranks.device)
-    if ranks.device.type == "cpu":
-        room /= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     room -= BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in trained)
     share, most = config.batch_size // ranks.count, room / (PEAK_PER_KEPT_BYTE * per_sample)
     parts = next((n for n in range(1, share) if share % n == 0 and share / n <= most), share)

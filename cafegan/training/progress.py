@@ -1,7 +1,7 @@
 """Telling people how a run goes: the bar, metrics.jsonl, run.json and W&B."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -26,7 +26,7 @@ class Progress:
     ) -> None:
         self.run, self.tracker, self.bar, self.writes = run, tracker, bar, writes
         self.total, self.batch_size, self.train_samples = steps.stop, batch_size, train_samples
-        self._seconds: dict[str, float] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
         self._logged_step, self._state_written_at = steps.start, 0.0
         self._speed, self._losses = 0.0, ""
 

@@ -1,4 +1,4 @@
-"""A run from start to stop: taking its folder, putting its parts together, and saying how it ended."""
+"""A run from start to stop: taking its folder, assembling its parts and saying how it ended."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +13,7 @@ from cafegan.data.captions import CaptionCache
 from cafegan.data.index import Index
 from cafegan.data.loader import Batches
 from cafegan.devices import tensor_float32
-from cafegan.errors import CafeganError, UserError
+from cafegan.errors import CafeganError, DivergedError, UserError
 from cafegan.evaluation.evaluator import Evaluator, InterruptedScoringError
 from cafegan.metrics.inception import inception_weights
 from cafegan.models.clip import Clip
@@ -42,20 +42,26 @@ class Outcome:
     """False if a signal stopped the run first."""
 
 
-def train(config: Config, stop: StopRequest) -> Outcome:
-    """Start or resume a run. Every rank calls this, and all return together."""
+def train(config: Config, stop: StopRequest, held_by_job: bool = False) -> Outcome:
+    """Start or resume a run. Every rank calls this, and all return together.
+
+    A job holds its run through job.json, since a lock can outlive a dead node on a shared disk.
+    """
     ranks = Ranks.join(config.device, timedelta(seconds=config.hang_seconds))
     run = RunFolder(config.run)
     with ExitStack() as held:
         inputs = ranks.on_main(lambda: open_inputs(config, ranks.count))
-        ranks.on_main(lambda: held.enter_context(run.hold()))
+        if not held_by_job:
+            ranks.on_main(lambda: held.enter_context(run.hold()))
         origin = ranks.on_main(lambda: starting_checkpoint(config, inputs))
+        about = {"total_steps": inputs.total_steps, "in_job": held_by_job}
         with _failures_recorded(run, ranks), tensor_float32(True):
-            ranks.on_main(lambda: run.set_state("starting", total_steps=inputs.total_steps))
+            ranks.on_main(lambda: run.set_state("starting", **about))
             outcome = _train(config, inputs, origin, ranks, stop)
         ranks.on_main(
             lambda: run.set_state("finished" if outcome.finished else "stopped", step=outcome.step)
         )
+    ranks.leave()
     return outcome
 
 
@@ -82,8 +88,8 @@ def _train(
     ranks.on_main(lambda: run.write_config(config))
     ranks.on_main(lambda: run.rewind(steps.start))
     say(
-        f"Training {config.recipe} ({config.size}) in {config.run}: steps {steps.start} to {total}, "
-        f"batch {config.batch_size}, {config.precision}, {ranks.count} x {ranks.device.type}."
+        f"Training {config.recipe} ({config.size}) in {config.run}: steps {steps.start} to {total},"
+        f" batch {config.batch_size}, {config.precision}, {ranks.count} x {ranks.device.type}."
     )
 
     saver = Saver(config, inputs.train.fingerprint, total, writes=ranks.is_main)
@@ -159,7 +165,8 @@ def _failures_recorded(run: RunFolder, ranks: Ranks) -> Iterator[None]:
             ) from None
     except Exception as error:
         if ranks.is_main:
-            known = isinstance(error, CafeganError)
+            final = isinstance(error, UserError | DivergedError)  # A restart would repeat these.
             with suppress(OSError):  # The failure may be a full disk.
-                run.set_state("failed", cause=str(error) if known else repr(error))
+                cause = str(error) if isinstance(error, CafeganError) else repr(error)
+                run.set_state("failed", cause=cause, final=final)
         raise

@@ -53,7 +53,7 @@ class DdpLearner(Learner):
         self.adam.zero_grad()
 
     def _optimiser_state(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, parameter in self.network.named_parameters():
             if kept := self.adam.state.get(parameter):
                 state |= {f"{moment}/{name}": kept[moment] for moment in self.moments}
@@ -64,13 +64,9 @@ class DdpLearner(Learner):
 
     def _load_optimiser_state(self, state: Mapping[str, Tensor]) -> None:
         for name, parameter in self.network.named_parameters():
-            kept = self.adam.state[parameter]
-            kept["step"] = state["updates"].to(self.device, copy=True)
-            for moment in ("exp_avg", "exp_avg_sq"):
-                # Fused Adam needs each moment laid out in memory like its parameter.
-                kept[moment] = torch.zeros_like(parameter)
+            for moment, tensor in self._start_adam_state(parameter, state["updates"]).items():
                 if f"{moment}/{name}" in state:
-                    kept[moment].copy_(state[f"{moment}/{name}"])
+                    tensor.copy_(state[f"{moment}/{name}"])
         if self.scaler.is_enabled() and "loss_scale" in state:
             scale, clean_steps = state["loss_scale"].tolist()
             scaling = {"scale": scale, "_growth_tracker": int(clean_steps)}

@@ -54,6 +54,12 @@ class Learner(ABC):
     @abstractmethod
     def _load_optimiser_state(self, state: Mapping[str, Tensor]) -> None: ...
 
+    def _start_adam_state(self, parameter: Tensor, updates: Tensor) -> dict[str, Tensor]:
+        # Fused Adam needs each moment laid out in memory like its parameter.
+        state = {moment: torch.zeros_like(parameter) for moment in ("exp_avg", "exp_avg_sq")}
+        self.adam.state[parameter] = {"step": updates.to(self.device, copy=True), **state}
+        return state
+
     def state(self) -> dict[str, Tensor]:
         """Live tensors. Every rank must call this together."""
         weights = {f"weights/{n}": p.detach() for n, p in self.network.named_parameters()}

@@ -1,0 +1,1 @@
+"""Timings of the product, beside a textbook version of the same maths."""

@@ -1,0 +1,112 @@
+"""The product's step and the textbook's, on the same weights and the same batch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.textbook import Inputs, Textbook, open_clip_model
+from cafegan.config.resolve import resolve
+from cafegan.config.schema import Config
+from cafegan.data.loader import Batch
+from cafegan.models.clip import Clip
+from cafegan.models.pixels import from_bytes
+from cafegan.ranks import Ranks
+from cafegan.training.networks import Networks
+from cafegan.training.step import Step
+
+CPU = torch.device("cpu")
+
+
+def configure(recipe: str, size: str, batch_size: int, **settings: Any) -> Config:
+    fixed = {"data": "unused", "precision": "float32", "micro_batches": 1, "compile": False}
+    return resolve({"recipe": recipe, "size": size, "batch_size": batch_size} | fixed | settings)
+
+
+class Pair:
+    """Each side is built when first used, with networks of its own."""
+
+    def __init__(
+        self, config: Config, device: torch.device = CPU, clip: Clip | None = None
+    ) -> None:
+        self.config, self.device = config, device
+        self.clip = clip or Clip(config.model.clip)
+        count, side = config.batch_size, config.model.crop_size
+        chance = torch.Generator().manual_seed(0)
+        # Smooth, like photos, and far enough from grey to exercise CLIP.
+        coarse = torch.rand(count, 3, 8, 8, generator=chance)
+        smooth = torch.nn.functional.interpolate(coarse, side, mode="bilinear")
+        pixels = (smooth * 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+        noise = torch.randn(count, config.model.generator.noise_width, generator=chance)
+        captions = [f"a small bird with {n} white spots on its black wings" for n in range(count)]
+        tower = self.clip.text()
+        text = tower.encode(captions)
+        self.batch = Batch(pixels, text, text.roll(-1, dims=0), noise).to(device)
+        images = from_bytes(pixels).permute(0, 3, 1, 2).contiguous()
+        self.inputs = Inputs(*(x.to(device) for x in (images, tower.tokenize(captions), noise)))
+
+    def networks(self) -> Networks:
+        """Weights as they are in mid-training: those that start at zero would hide whole paths."""
+        networks = Networks.build(self.config.model, self.clip, self.config.seed, self.device)
+        chance = torch.Generator().manual_seed(1)
+        for parameter in (*networks.generator.parameters(), *networks.discriminator.parameters()):
+            if not parameter.any():
+                spread = 0.3 if parameter.dim() == 1 else 0.3 / parameter.shape[-1] ** 0.5
+                parameter.data.copy_(spread * torch.randn(parameter.shape, generator=chance))
+        return networks
+
+    @cached_property
+    def product(self) -> Step:
+        return Step(self.networks(), self.config, Ranks(self.device))
+
+    @cached_property
+    def textbook(self) -> Textbook:
+        return Textbook(self.networks(), open_clip_model(self.clip).to(self.device), self.config)
+
+    def product_gradients(self) -> dict[str, Tensor]:
+        with recorded_gradients(self.product) as gradients:
+            self.product(self.batch)
+        return gradients
+
+    def textbook_gradients(self) -> dict[str, Tensor]:
+        gradients = self.textbook.gradients = {}
+        self.textbook.step(self.inputs)
+        self.textbook.gradients = None
+        return gradients
+
+
+@contextmanager
+def recorded_gradients(step: Step) -> Iterator[dict[str, Tensor]]:
+    """The gradients that each Adam is given, by `g/NAME` and `d/NAME`."""
+    gradients: dict[str, Tensor] = {}
+
+    def hook_for(prefix: str, network: torch.nn.Module) -> Any:
+        def record(adam: torch.optim.Optimizer, *_: Any) -> None:
+            scale = getattr(adam, "grad_scale", None) or 1
+            for name, parameter in network.named_parameters():
+                gradients[f"{prefix}/{name}"] = parameter.grad / scale
+
+        return record
+
+    hooks = [
+        learner.adam.register_step_pre_hook(hook_for(prefix, learner.network))
+        for prefix, learner in (("g", step.g), ("d", step.d))
+    ]
+    yield gradients
+    for hook in hooks:
+        hook.remove()
+
+
+def relative_errors(found: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> dict[str, float]:
+    """The size of the difference over the size of the true gradient, for each network."""
+
+    def joined(gradients: Mapping[str, Tensor], prefix: str) -> Tensor:
+        return torch.cat([gradients[name].flatten() for name in true if name.startswith(prefix)])
+
+    return {
+        net: float((joined(found, net) - joined(true, net)).norm() / joined(true, net).norm())
+        for net in "dg"
+    }

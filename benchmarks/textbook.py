@@ -1,0 +1,259 @@
+"""The models' equations in plain eager PyTorch, with none of the product's savings.
+
+This is the reference for both time and gradients. It starts from the product's weights, and does
+the work that the public GALIP code does: every CLIP pass whole and with gradients, captions
+encoded at each step, each affine MLP on its own, and maps enlarged before anything acts on them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import open_clip
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cafegan.config.schema import Config
+from cafegan.models.clip import Clip
+from cafegan.training.networks import Networks
+
+
+class Inputs(NamedTuple):
+    images: Tensor
+    """(batch, 3, height, width) in [-1, 1]."""
+    tokens: Tensor
+    noise: Tensor
+
+
+class Weights:
+    """Copies of a network's parameters, with each stack of four affine MLPs taken apart."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.shapes = {name: p.shape for name, p in network.named_parameters()}
+        self.pieces = {
+            name: [
+                piece.clone(memory_format=torch.contiguous_format).requires_grad_()
+                for piece in parameter.detach().chunk(4 if ".fuse" in name else 1)
+            ]
+            for name, parameter in network.named_parameters()
+        }
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.pieces[name][0]
+
+    def get(self, name: str) -> Tensor | None:
+        return self[name] if name in self.pieces else None
+
+    def all(self) -> list[Tensor]:
+        return [piece for pieces in self.pieces.values() for piece in pieces]
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: torch.cat([p.grad for p in pieces]) for name, pieces in self.pieces.items()}
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        return F.linear(x, self[f"{name}.weight"], self.get(f"{name}.bias"))
+
+    def conv(self, name: str, x: Tensor, padded: bool = True) -> Tensor:
+        """A convolution, or nothing where the model has no such layer."""
+        weight = self.get(f"{name}.weight")
+        if weight is None:
+            return x
+        padding = weight.shape[-1] // 2 if padded else 0
+        return F.conv2d(x, weight, self.get(f"{name}.bias"), padding=padding)
+
+
+def leaky(x: Tensor) -> Tensor:
+    return F.leaky_relu(x, 0.2, inplace=True)
+
+
+def open_clip_model(clip: Clip) -> nn.Module:
+    """open_clip's own model, with the same weights."""
+    shape = clip.layout["vision_cfg"] | {"image_size": clip.config.image_size}
+    model = open_clip.CLIP(**clip.layout | {"vision_cfg": shape})
+    weights = dict(clip.weights)
+    open_clip.model.resize_pos_embed(weights, model)
+    model.load_state_dict(weights)
+    return model.eval().requires_grad_(False)
+
+
+class Textbook:
+    def __init__(self, networks: Networks, clip_model: nn.Module, config: Config) -> None:
+        self.config, self.clip = config, clip_model
+        self.g, self.d = Weights(networks.generator), Weights(networks.discriminator)
+        self.device = self.g.all()[0].device
+        betas = config.optim.beta1, config.optim.beta2
+        self.adam_g = torch.optim.Adam(self.g.all(), config.optim.lr_g, betas)
+        self.adam_d = torch.optim.Adam(self.d.all(), config.optim.lr_d, betas)
+        self.fp16 = config.precision == "fp16"
+        self.scaler_g, self.scaler_d = (
+            torch.amp.GradScaler(self.device.type, enabled=self.fp16) for _ in "gd"
+        )
+        self.gradients: dict[str, Tensor] | None = None
+        """Set to a dict to have each step fill it in."""
+
+    def step(self, inputs: Inputs) -> dict[str, Tensor]:
+        loss = self.config.loss
+        self.adam_d.zero_grad()
+        with self.autocast():
+            with torch.no_grad():
+                text = self.clip.encode_text(inputs.tokens).to(inputs.noise.dtype)
+            text.requires_grad_()
+            real, _ = self.see(inputs.images.clone().requires_grad_())
+            real_scales = self.features(real)
+            on_real = self.logit(real_scales[-1], text)
+            on_mismatch = self.logit(real_scales[-1], text.detach().roll(-1, dims=0))
+            fake, fake_embedding = self.see(self.generate(inputs.noise, text))
+            fake_scales = self.features(fake.detach())
+            on_fake = self.logit(fake_scales[-1], text)
+
+        gradients = torch.autograd.grad(on_real.sum(), (real, text), create_graph=True)
+        gradients = [gradient.flatten(1).to(text.dtype) for gradient in gradients]
+        if loss.penalty_norm == "sum":
+            norm = gradients[0].norm(dim=1) + gradients[1].norm(dim=1)
+        else:
+            norm = torch.cat(gradients, dim=1).norm(dim=1)
+        loss_d = (
+            F.relu(1 - on_real).mean()
+            + (F.relu(1 + on_fake).mean() + F.relu(1 + on_mismatch).mean()) / 2
+            + loss.penalty_weight * (norm**loss.penalty_power).mean()
+        )
+        if loss.regulariser_weight:
+            for r, f in zip(real_scales, fake_scales, strict=True):
+                loss_d = loss_d + loss.regulariser_weight * ((r - f) ** 2).mean()
+        self._update("d", loss_d, self.d, self.adam_d, self.scaler_d)
+
+        self.adam_g.zero_grad()
+        with self.autocast():
+            similarity = F.cosine_similarity(fake_embedding, text).mean()
+            on_fake = self.logit(self.features(fake)[-1], text)
+            loss_g = -on_fake.mean() - loss.similarity_weight * similarity
+        self._update("g", loss_g, self.g, self.adam_g, self.scaler_g)
+        return {"loss/d": loss_d.detach(), "loss/g": loss_g.detach()}
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.float16, enabled=self.fp16)
+
+    def _update(
+        self,
+        name: str,
+        loss: Tensor,
+        weights: Weights,
+        adam: torch.optim.Adam,
+        scaler: torch.amp.GradScaler,
+    ) -> None:
+        scaler.scale(loss).backward()
+        if self.gradients is not None:
+            self.gradients |= {f"{name}/{key}": g for key, g in weights.gradients().items()}
+        scaler.step(adam)
+        scaler.update()
+
+    def generate(self, noise: Tensor, text: Tensor) -> Tensor:
+        g, shape = self.g, self.config.model.generator
+        if shape.project_text:
+            text = g.linear("projection", text)
+        c = torch.cat([noise, text], dim=1)
+        x = g.linear("stem", c if shape.text_in_stem else noise)
+        x = x.view(len(x), shape.fusion_channels, *self.clip.visual.grid_size)
+        for n in range(shape.fusion_blocks):
+            h = x
+            for stage in "12":
+                h = self.attend(
+                    f"fusion.{n}.attention{stage}", g.conv(f"fusion.{n}.conv{stage}", h)
+                )
+                h = self.fuse(f"fusion.{n}.fuse{stage}", h, c)
+            x = x + h
+
+        x = g.conv("adapter.to_tokens", x)
+        prompts = g.linear("adapter.prompts", c).view(len(x), len(shape.prompt_blocks), -1)
+        tokens = self.tokens(x)
+        for n, block in enumerate(self.clip.visual.transformer.resblocks[: shape.adapter_blocks]):
+            if n in shape.prompt_blocks:
+                prompt = prompts[:, shape.prompt_blocks.index(n), None]
+                tokens = block(torch.cat([tokens, prompt], dim=1))[:, :-1]
+            else:
+                tokens = block(tokens)
+        x = g.conv("adapter.from_tokens", x + 0.1 * self.as_map(tokens))
+
+        for n, side in enumerate(shape.resolutions):
+            large = F.interpolate(x, side)
+            if shape.up_attention:  # Attention is defined on the map before it is enlarged.
+                h = self.attend(f"up.{n}.attention1", self.fuse(f"up.{n}.fuse1", x, c))
+                h = F.interpolate(h, side)
+            else:
+                h = self.fuse(f"up.{n}.fuse1", large, c)
+            h = self.fuse(f"up.{n}.fuse2", g.conv(f"up.{n}.conv1", h), c)
+            h = g.conv(f"up.{n}.conv2", self.attend(f"up.{n}.attention2", h))
+            x = g.conv(f"up.{n}.shortcut", large) + h
+        return g.conv("to_rgb", leaky(x))
+
+    def fuse(self, name: str, x: Tensor, c: Tensor) -> Tensor:
+        def mlp(n: int) -> Tensor:
+            w1, b1, w2, b2 = (
+                self.g.pieces[f"{name}.{part}"][n]
+                for part in ("hidden.weight", "hidden.bias", "weight", "bias")
+            )
+            hidden = F.relu(F.linear(c, w1, b1))
+            return F.linear(hidden, w2.squeeze(0), b2.squeeze(0))[:, :, None, None]
+
+        return leaky(mlp(2) * leaky(mlp(0) * x + mlp(1)) + mlp(3))
+
+    def attend(self, name: str, x: Tensor) -> Tensor:
+        g = self.g
+        if g.get(f"{name}.squeeze.weight") is None:
+            return x
+
+        def conv(layer: str, f: Tensor) -> Tensor:
+            return F.conv1d(f, g[f"{name}.{layer}.weight"][:, :, None])
+
+        joined = conv("squeeze", torch.cat([x.mean(dim=3), x.mean(dim=2)], dim=2))
+        scale, shift = g[f"{name}.norm.weight"], g[f"{name}.norm.bias"]
+        shared = F.hardswish(F.batch_norm(joined, None, None, scale, shift, training=True))
+        rows, columns = shared.split(list(x.shape[2:]), dim=2)
+        a_h, a_w = conv("row_gate", rows).sigmoid(), conv("column_gate", columns).sigmoid()
+        return x * a_h[:, :, :, None] * a_w[:, :, None, :]
+
+    def see(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """CLIP's features at D's taps, stacked, and its embedding."""
+        clip, visual = self.config.model.clip, self.clip.visual
+        unit = (images + 1) / 2
+        if clip.preprocessing == "galip":
+            unit = (F.interpolate(unit, clip.image_size) + 1) / 2
+        elif images.shape[-1] != clip.image_size:
+            unit = F.interpolate(unit, clip.image_size, mode="bicubic", antialias=True)
+        constants = [open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD]
+        mean, std = torch.tensor(constants, device=self.device)[:, :, None, None]
+        tokens, levels = self.tokens(visual.conv1((unit - mean) / std)), []
+        for n, block in enumerate(visual.transformer.resblocks):
+            tokens = block(tokens)
+            if n in self.config.model.discriminator.taps:
+                levels.append(self.as_map(tokens))
+        return torch.stack(levels, dim=1), visual.ln_post(tokens[:, 0]) @ visual.proj
+
+    def tokens(self, x: Tensor) -> Tensor:
+        visual = self.clip.visual
+        first = visual.class_embedding.to(x.dtype).expand(len(x), 1, -1)
+        tokens = torch.cat([first, x.flatten(2).transpose(1, 2)], dim=1)
+        return visual.ln_pre(tokens + visual.positional_embedding.to(x.dtype))
+
+    def as_map(self, tokens: Tensor) -> Tensor:
+        patches = tokens[:, 1:].transpose(1, 2)
+        return patches.unflatten(2, self.clip.visual.grid_size).contiguous()
+
+    def features(self, levels: Tensor) -> Sequence[Tensor]:
+        d = self.d
+
+        def block(name: str, x: Tensor) -> Tensor:
+            residual = leaky(d.conv(f"{name}.conv2", leaky(d.conv(f"{name}.conv1", x))))
+            return d.conv(f"{name}.shortcut", x) + d[f"{name}.gain"] * residual
+
+        x, *deeper = (d.conv(f"projections.{n}", level) for n, level in enumerate(levels.unbind(1)))
+        scales = []
+        for n, level in enumerate(deeper):
+            x = block(f"blocks.{n}", x) + d[f"level_gains.{n}"] * level
+            scales.append(x)
+        return [*scales, block("last", x)]
+
+    def logit(self, features: Tensor, text: Tensor) -> Tensor:
+        tiled = text[:, :, None, None].repeat(1, 1, *features.shape[2:])
+        hidden = leaky(self.d.conv("head.joint", torch.cat([features, tiled], dim=1), padded=False))
+        return self.d.conv("head.logit", hidden, padded=False).flatten()

@@ -1,0 +1,58 @@
+"""Submit training, with any of `train`'s flags, as a job that restarts and requeues itself."""
+
+import os
+import sys
+from argparse import SUPPRESS, Namespace
+from pathlib import Path
+from typing import Any
+
+from cafegan.cli.arguments import Parser, add_settings, chosen_settings
+from cafegan.cluster.request import Request
+from cafegan.config.settings import flag
+from cafegan.errors import CafeganError
+from cafegan.runs.settings import settings_for_run
+
+PAIRS = ("sbatch", "env")
+
+
+def add_arguments(parser: Parser) -> None:
+    group = parser.add_argument_group("job")
+    group.add_argument("--local", action="store_true", help="Run the job here, without Slurm.")
+    group.add_argument("--dry-run", action="store_true", help="Print the script, and do no more.")
+    group.add_argument("--wait", action="store_true", help="Return when the job has ended.")
+    group.add_argument(
+        "--cluster",
+        type=Path,
+        default=os.environ.get("CAFEGAN_CLUSTER"),
+        metavar="FILE",
+        help="A YAML file of the settings in this group. The default is $CAFEGAN_CLUSTER.",
+    )
+    for name, field in Request.model_fields.items():
+        action = "append" if name in (*PAIRS, "setup") else "store"
+        group.add_argument(
+            flag(name), action=action, default=SUPPRESS, metavar="X", help=field.description
+        )
+    add_settings(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from cafegan.cluster.status import status_of
+    from cafegan.cluster.submit import Submission
+
+    flags: dict[str, Any] = {k: v for k, v in vars(arguments).items() if k in Request.model_fields}
+    for name in flags.keys() & PAIRS:
+        pairs = [word.partition("=") for word in flags[name]]
+        flags[name] = {key: value if equals else None for key, equals, value in pairs}
+    config = settings_for_run(chosen_settings(arguments))
+    submission = Submission.plan(config, Request.gather(arguments.cluster, flags), arguments.local)
+    if arguments.dry_run:
+        sys.stdout.write(submission.script)
+        return
+    submission.start()
+    print(status_of(config.run), flush=True)
+    if arguments.wait:
+        submission.wait()
+        status = status_of(config.run)
+        print(status)
+        if status.state != "finished":
+            raise CafeganError(status.cause or f"The job was {status.state}. Submit it to resume.")

@@ -1,0 +1,27 @@
+"""Train inside a Slurm job of your own, with `submit`'s restarts and requeues."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from cafegan.cli.arguments import Parser, add_settings, at_least, chosen_settings
+from cafegan.cluster.request import Request
+from cafegan.cluster.supervisor import Supervisor
+from cafegan.runs.settings import settings_for_run
+from cafegan.signals import stop_on_signals
+
+
+def add_arguments(parser: Parser) -> None:
+    restarts = Request.model_fields["max_restarts"]
+    parser.add_argument(
+        "--max-restarts", type=at_least(0), default=restarts.default, help=restarts.description
+    )
+    parser.add_argument("--local-ranks", type=at_least(1), help="Start this many, without srun.")
+    parser.add_argument("--log", type=Path, help="Where `submit` sent this job's output.")
+    add_settings(parser)
+
+
+def run(arguments: Namespace) -> None:
+    with stop_on_signals() as stop:
+        stop.work_to_save = True
+        config = settings_for_run(chosen_settings(arguments))
+        Supervisor(config, arguments.max_restarts, arguments.local_ranks, arguments.log)(stop)

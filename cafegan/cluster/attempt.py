@@ -1,0 +1,110 @@
+"""One launch of a job's ranks, watched until they end."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from cafegan.console import SECONDS_BETWEEN_PLAIN_LINES
+from cafegan.errors import ERROR_PREFIX
+from cafegan.signals import StopRequest
+
+SECONDS_TO_DIE = 30
+
+
+class Attempt:
+    """Runs the ranks through srun, or directly if `local_ranks` is given."""
+
+    def __init__(self, config_file: Path, local_ranks: int | None) -> None:
+        self.local = local_ranks is not None
+        self.hung = False
+        self._tail: deque[bytes] = deque(maxlen=64)
+        self._output, pipe = os.pipe()
+        task = [sys.executable, "-u", "-P", "-m", "cafegan.cluster.task", str(config_file)]
+        # A new port each time: the last attempt's may still be held.
+        shared = os.environ | {"MASTER_PORT": str(_free_port())}
+        if local_ranks is None:
+            cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+            options = (
+                [f"--cpus-per-task={cpus}"] if cpus else []
+            )  # Slurm 22.05 does not inherit it.
+            srun = ["srun", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", *options]
+            launches = [([*srun, *task], shared)]
+        else:
+            size = {"WORLD_SIZE": str(local_ranks), "LOCAL_WORLD_SIZE": str(local_ranks)}
+            shared |= {"MASTER_ADDR": "127.0.0.1", **size}
+            launches = [
+                ([*task, "--local"], shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+                for rank in range(local_ranks)
+            ]
+        self._processes = [
+            subprocess.Popen(call, env=env, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+            for call, env in launches
+        ]
+        os.close(pipe)
+
+    def watch(self, stop: StopRequest, hang_seconds: float) -> list[int]:
+        """Pass on the ranks' output and any request to stop, and return their exit statuses.
+
+        A working job prints its progress, so silence means a hang even when there is one rank.
+        """
+        heard_at, told = time.monotonic(), False
+        while None in (statuses := [process.poll() for process in self._processes]):
+            if self._relay(timeout=0.2):
+                heard_at = time.monotonic()
+            if stop and not told:
+                told = True
+                self._signal(signal.SIGUSR2)
+            self.hung = time.monotonic() - heard_at > hang_seconds + SECONDS_BETWEEN_PLAIN_LINES
+            if self.hung or any(statuses):
+                self._kill()
+                break
+        while self._relay(timeout=0):
+            pass
+        os.close(self._output)
+        return [status for status in statuses if status is not None]
+
+    def cause(self, statuses: list[int]) -> str:
+        """Why the ranks ended, in the most telling words that there are."""
+        lines = b"".join(self._tail).decode(errors="replace").splitlines()
+        if ours := [line for line in lines if line.startswith(ERROR_PREFIX)]:
+            return ours[0].removeprefix(ERROR_PREFIX)
+        if self.hung:
+            return "The ranks hung, and printed nothing for longer than --hang-seconds."
+        errors = [line for line in lines if "Error" in line or "error:" in line]
+        return errors[0].strip()[:300] if errors else f"The ranks ended with status {statuses}."
+
+    def _relay(self, timeout: float) -> bool:
+        if not select.select([self._output], [], [], timeout)[0]:
+            return False
+        if not (chunk := os.read(self._output, 65536)):
+            time.sleep(timeout)
+            return False
+        self._tail.append(chunk)
+        with suppress(OSError):  # A full disk must not end the watch.
+            os.write(sys.stderr.fileno(), chunk)
+        return True
+
+    def _signal(self, number: signal.Signals) -> None:
+        for process in self._processes:
+            if process.poll() is None:
+                process.send_signal(number)
+
+    def _kill(self) -> None:
+        # srun answers SIGTERM by killing its tasks. Killing srun itself would orphan them.
+        self._signal(signal.SIGKILL if self.local else signal.SIGTERM)
+        deadline = time.monotonic() + SECONDS_TO_DIE
+        while time.monotonic() < deadline and any(p.poll() is None for p in self._processes):
+            self._relay(timeout=0.2)
+        self._signal(signal.SIGKILL)
+
+
+def _free_port() -> int:
+    with socket.create_server(("", 0)) as server:
+        return int(server.getsockname()[1])

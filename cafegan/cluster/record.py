@@ -1,0 +1,63 @@
+"""job.json: which job has a run, and how that job is doing."""
+
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from cafegan.cluster import slurm
+from cafegan.errors import UserError
+from cafegan.runs.folder import RunFolder
+from cafegan.storage import read_manifest, write_manifest
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    run: RunFolder
+
+    @property
+    def path(self) -> Path:
+        return self.run.path / "job.json"
+
+    def read(self) -> dict[str, Any]:
+        return read_manifest(self.path, "job") if self.path.is_file() else {}
+
+    def begin(self, **fields: Any) -> None:
+        write_manifest(self.path, "job", fields | {"submitted": time.time()})
+
+    def update(self, **fields: Any) -> None:
+        write_manifest(self.path, "job", self.read() | fields)
+
+    def live_state(self) -> str | None:
+        """PENDING, RUNNING and so on while the job lives, and otherwise None.
+
+        File locks are unreliable on shared filesystems, and a waiting job holds none.
+        """
+        job = self.read()
+        if "slurm_id" in job and slurm.installed():
+            state = slurm.job_state(job["slurm_id"])
+            return None if state in slurm.ENDED else state
+        if "slurm_id" in job or "ended" in job or job.get("host") != socket.gethostname():
+            return None
+        try:
+            process = psutil.Process(job["pid"])
+            same = abs(process.create_time() - job["born"]) < 2  # Process ids are reused.
+            return "RUNNING" if same and process.status() != psutil.STATUS_ZOMBIE else None
+        except psutil.Error:
+            return None
+
+    def refuse_if_live(self) -> None:
+        if state := self.live_state():
+            job = self.read()
+            stop = f"scancel {job['slurm_id']}" if "slurm_id" in job else f"kill {job['pid']}"
+            raise UserError(
+                f"A live job ({state.lower()}) holds the run {self.run.path}. "
+                f"Stop it with `{stop}`, or choose another --run."
+            )
+
+
+def process_fields(pid: int) -> dict[str, Any]:
+    return {"host": socket.gethostname(), "pid": pid, "born": psutil.Process(pid).create_time()}

@@ -1,0 +1,105 @@
+"""How a run is doing, from its folder and from Slurm."""
+
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from cafegan.cluster import slurm
+from cafegan.cluster.record import JobRecord
+from cafegan.console import duration
+from cafegan.errors import UserError
+from cafegan.runs.checkpoints import RANKING_METRIC, best
+from cafegan.runs.folder import RunFolder
+
+# A run on another host that has not written for this long is taken to be dead.
+SECONDS_OF_SILENCE = 1800
+
+
+@dataclass(frozen=True)
+class Status:
+    run: str
+    state: str
+    step: int
+    total_steps: int | None
+    samples_per_second: float | None
+    seconds_left: float | None
+    restarts: int
+    best_score: float | None
+    best_step: int | None
+    slurm_id: str | None
+    cause: str | None
+    log: str | None
+
+    def __str__(self) -> str:
+        facts = [self.state + (f" (job {self.slurm_id})" if self.slurm_id else "")]
+        facts.append(f"step {self.step}" + (f"/{self.total_steps}" if self.total_steps else ""))
+        if self.samples_per_second:
+            facts.append(f"{self.samples_per_second:.1f} samples/s")
+        if self.seconds_left is not None:
+            facts.append(f"{duration(self.seconds_left)} left")
+        facts.append(f"{self.restarts} restart(s)")
+        if self.best_score is not None:
+            facts.append(f"best {RANKING_METRIC} {self.best_score:.2f} at step {self.best_step}")
+        details = [f"\n  {k}: {v}" for k, v in (("cause", self.cause), ("log", self.log)) if v]
+        return f"{self.run}: {', '.join(facts)}{''.join(details)}"
+
+
+def status_of(path: Path) -> Status:
+    run = RunFolder(path)
+    if not run.exists():
+        raise UserError(f"{path} is not a run. Give the folder that --run named.")
+    own, record = run.state(), JobRecord(run)
+    live, job = record.live_state(), record.read()
+    if job and not live and not own.get("in_job") and own.get("updated", 0) > job["submitted"]:
+        job = {}  # The run was trained by hand after its last job.
+    state, cause = _job_state(own, job, live) if job else _own_state(own)
+    checkpoints = run.checkpoints()
+    saved = checkpoints[-1].step if checkpoints else 0
+    winner = best(checkpoints)
+    return Status(
+        run=str(path),
+        state=state,
+        step=own.get("step", saved) if state == "running" else saved,
+        total_steps=own.get("total_steps"),
+        samples_per_second=own.get("samples_per_second"),
+        seconds_left=own.get("seconds_left") if state == "running" else None,
+        restarts=job.get("restarts", 0),
+        best_score=winner[1] if winner else None,
+        best_step=winner[0].step if winner else None,
+        slurm_id=job.get("slurm_id"),
+        cause=cause,
+        log=job.get("log"),
+    )
+
+
+def _job_state(
+    own: dict[str, Any], job: dict[str, Any], live: str | None
+) -> tuple[str, str | None]:
+    if "ended" in job:
+        return job["ended"], job["cause"] if job["ended"] == "failed" else None
+    if live:
+        if live == "RUNNING":
+            return "running" if own["state"] == "running" else "starting", None
+        return "queued" if live == "PENDING" else live.lower(), None
+    if "slurm_id" in job and not slurm.installed():
+        return _own_state(own)
+    verdict = slurm.job_state(job["slurm_id"]) if "slurm_id" in job else None
+    if verdict == "CANCELLED":
+        return "cancelled", None
+    if verdict is None and own["state"] == "stopped":
+        return "stopped", None
+    ending = f"Slurm ended the job as {verdict}" if verdict else "The job ended before the run did"
+    return "failed", f"{ending}. Submit it again to resume."
+
+
+def _own_state(own: dict[str, Any]) -> tuple[str, str | None]:
+    if own["state"] in ("starting", "running"):
+        here = own["host"] == socket.gethostname()
+        recent = time.time() - own["updated"] < SECONDS_OF_SILENCE
+        if not (psutil.pid_exists(own["pid"]) if here else recent):
+            return "failed", "Its process was killed. The same command resumes it."
+    return own["state"], own.get("cause")

@@ -1,0 +1,128 @@
+"""From a config and a request to a queued job. All that can fail early fails here."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import cafegan
+from cafegan.cluster import script, slurm
+from cafegan.cluster.record import JobRecord, process_fields
+from cafegan.cluster.request import Request, one_line
+from cafegan.config.schema import Config
+from cafegan.config.settings import to_yaml
+from cafegan.data.index import Index
+from cafegan.errors import UserError
+from cafegan.runs.folder import RunFolder
+from cafegan.storage import write_text
+from cafegan.training.inputs import check_batch, open_inputs, starting_checkpoint
+
+
+@dataclass(frozen=True)
+class Submission:
+    config: Config
+    request: Request
+    local: bool
+    folder: Path
+    """Holds the job's own copies of the code and the config, its script and its log."""
+
+    @classmethod
+    def plan(cls, config: Config, request: Request, local: bool) -> "Submission":
+        try:
+            one_line(str(config.run))
+            if os.pathsep in str(config.run):
+                raise ValueError(f"Python's path cannot hold '{os.pathsep}'")
+        except ValueError as error:
+            raise UserError(f"A job cannot use this --run: {error}. Choose another.") from None
+        if not local:
+            request = request.filled_in(wants_gpus=config.device != "cpu")
+            request = request.model_copy(update={"job_name": request.job_name or config.run.name})
+        if request.gpus_per_node and config.device == "auto":
+            # So that a job without its GPUs stops, and does not crawl on for days on CPUs.
+            config = config.model_copy(update={"device": "cuda"})
+        check_batch(config, request.ranks)
+        jobs = config.run / "jobs"
+        number = max((int(p.name) for p in jobs.glob("*") if p.name.isdigit()), default=0) + 1
+        return cls(config, request, local, jobs / f"{number:03d}")
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "job.log"
+
+    @property
+    def script(self) -> str:
+        if self.local:
+            return "\n".join(["#!/bin/bash", *self._lines, ""])
+        return script.batch_script(self.request, self._lines, self.log)
+
+    @property
+    def _lines(self) -> list[str]:
+        # -P keeps a checkout in the working folder from hiding the snapshot.
+        command = [sys.executable, "-P", "-m", "cafegan", "supervise"]
+        command += ["--config", str(self.folder / "config.yaml"), "--log", str(self.log)]
+        command += ["--max-restarts", str(self.request.max_restarts)]
+        command += ["--local-ranks", str(self.request.ranks)] if self.local else []
+        return script.shell_lines(self.request, command, self.folder / "code")
+
+    def start(self) -> None:
+        if not self.local and not slurm.installed():
+            raise UserError(
+                "There is no sbatch on the path. Submit from a Slurm login node, or add --local "
+                "to run the same job on this machine."
+            )
+        run = RunFolder(self.config.run)
+        record = JobRecord(run)
+        record.refuse_if_live()
+        self._check_and_download()
+        with run.hold():
+            record.refuse_if_live()
+            self._snapshot()
+            if not run.config_file.exists():
+                run.write_config(self.config)
+            if not self.local:
+                job_id = script.queue(self.request, self._lines, self.log)
+                record.begin(slurm_id=job_id, log=str(self.log))
+                return
+            with self.log.open("a") as log:
+                process = subprocess.Popen(
+                    ["bash", str(self.folder / "job.sh")],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            record.begin(**process_fields(process.pid), log=str(self.log))
+
+    def wait(self) -> None:
+        record = JobRecord(RunFolder(self.config.run))
+        pause = 0.5
+        while record.live_state():
+            time.sleep(pause)
+            pause = min(pause * 1.05, 30)
+
+    def _check_and_download(self) -> None:
+        """Compute nodes often have no network, and their time is dear."""
+        inputs = open_inputs(self.config, self.request.ranks)
+        starting_checkpoint(self.config, inputs)
+        for split in filter(None, (inputs.train, inputs.test)):
+            Index(split)
+
+        import torch
+
+        from cafegan.metrics.inception import inception_weights
+        from cafegan.models.clip import Clip
+        from cafegan.training.networks import Networks
+
+        model = self.config.model
+        Networks.build(model, Clip(model.clip), self.config.seed, torch.device("cpu"))
+        if inputs.scored:
+            inception_weights()
+
+    def _snapshot(self) -> None:
+        """Later edits to the code or the config must not reach a job that waits or requeues."""
+        shutil.copytree(Path(cafegan.__file__).parent, self.folder / "code" / "cafegan")
+        write_text(self.folder / "config.yaml", to_yaml(self.config))
+        write_text(self.folder / "job.sh", self.script)

@@ -1,0 +1,105 @@
+"""The job's own process. It starts the ranks, restarts them after a fault, and requeues."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cafegan.cluster import slurm
+from cafegan.cluster.attempt import Attempt
+from cafegan.cluster.record import JobRecord, process_fields
+from cafegan.config.schema import Config
+from cafegan.config.settings import to_yaml
+from cafegan.console import say
+from cafegan.errors import CafeganError, UserError
+from cafegan.runs.folder import RunFolder
+from cafegan.signals import StopRequest
+from cafegan.storage import write_text
+
+SECONDS_FOR_SUBMIT_TO_LET_GO = 30
+
+
+class Supervisor:
+    def __init__(
+        self, config: Config, max_restarts: int, local_ranks: int | None, log: Path | None
+    ) -> None:
+        self.config, self.max_restarts, self.local_ranks = config, max_restarts, local_ranks
+        self.run = RunFolder(config.run)
+        self.record = JobRecord(self.run)
+        self.slurm_id = os.environ.get("SLURM_JOB_ID") if local_ranks is None else None
+        if local_ranks is None and self.slurm_id is None:
+            raise UserError("`supervise` runs inside a Slurm job. Use sbatch, or --local-ranks.")
+        self._claim(log)
+
+    def __call__(self, stop: StopRequest) -> None:
+        config_file = self.run.path / "jobs" / "current.yaml"
+        write_text(config_file, to_yaml(self.config))
+        while not stop:
+            self._count_start()
+            started = self.run.state().get("updated")
+            attempt = Attempt(config_file, self.local_ranks)
+            statuses = attempt.watch(stop, self.config.hang_seconds)
+            state = self.run.state()
+            state = state if state.get("updated") != started else {}
+            if state.get("state") == "finished":
+                self._note(ended="finished")
+                return
+            if stop or state.get("state") == "stopped" or not self._still_running():
+                break
+            cause = state.get("cause") if state.get("final") else attempt.cause(statuses)
+            self._note(cause=cause)
+            if state.get("final") or UserError.exit_status in statuses:
+                self._give_up(str(cause))
+            say(f"The ranks failed: {cause}")
+        self._leave()
+
+    def _claim(self, log: Path | None) -> None:
+        """Become the run's job, unless `submit` or an earlier life of this job saw to that."""
+        identity = {"slurm_id": self.slurm_id} if self.slurm_id else process_fields(os.getpid())
+        key = "slurm_id" if self.slurm_id else "pid"
+        deadline = time.monotonic() + SECONDS_FOR_SUBMIT_TO_LET_GO
+        while log and self.record.read().get(key) != identity[key] and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if self.record.read().get(key) != identity[key]:
+            self.record.refuse_if_live()
+            with self.run.hold():
+                log_path = log or (slurm.job_log(self.slurm_id) if self.slurm_id else None)
+                self.record.begin(**identity, log=log_path and str(log_path))
+
+    def _count_start(self) -> None:
+        """Starts are counted on disk, because the count must outlive a requeue."""
+        job = self.record.read()
+        saved = max((checkpoint.step for checkpoint in self.run.checkpoints()), default=0)
+        fruitless = job["fruitless_starts"] + 1 if job.get("saved_step") == saved else 0
+        if fruitless > self.max_restarts:
+            cause = job.get("cause") or "Each start was stopped before it saved. Raise --time."
+            self._give_up(f"Gave up after {self.max_restarts} restart(s) without progress. {cause}")
+        restarts = job.get("restarts", -1) + 1
+        self.record.update(saved_step=saved, fruitless_starts=fruitless, restarts=restarts)
+        if restarts:
+            say(f"Restart {restarts}, from step {saved}.")
+
+    def _still_running(self) -> bool:
+        """False once Slurm has cancelled or preempted the job, and so has its own plans for it."""
+        if self.slurm_id is None:
+            return True
+        try:
+            return slurm.job_state(self.slurm_id) == "RUNNING"
+        except CafeganError:  # A controller that is down has cancelled nothing.
+            return True
+
+    def _leave(self) -> None:
+        if self.slurm_id and self._still_running():
+            say("Requeueing the job.")
+            slurm.requeue(self.slurm_id)
+        elif not self.slurm_id:
+            self._note(ended="stopped")
+
+    def _give_up(self, cause: str) -> None:
+        self._note(ended="failed", cause=cause)
+        raise CafeganError(cause)
+
+    def _note(self, **fields: Any) -> None:
+        with suppress(OSError):  # The fault may be a full disk.
+            self.record.update(**fields)

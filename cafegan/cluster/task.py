@@ -1,0 +1,61 @@
+"""One rank of a job: `python -m cafegan.cluster.task CONFIG [--local]`."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+from cafegan.allocator import keep_freed_memory
+from cafegan.errors import exit_status_of
+from cafegan.signals import StopRequest, stop_on_signals
+
+
+def export_slurm_rank() -> None:
+    """Say in torch's variables what Slurm said in its own.
+
+    All of a node's GPUs stay visible, which NCCL needs, and the local rank picks one.
+    """
+    env = os.environ
+    count, nodes = int(env["SLURM_NTASKS"]), int(env["SLURM_JOB_NUM_NODES"])
+    env.update(
+        RANK=env["SLURM_PROCID"],
+        WORLD_SIZE=str(count),
+        LOCAL_RANK=env["SLURM_LOCALID"],
+        LOCAL_WORLD_SIZE=str(-(-count // nodes)),
+    )
+    # srun starts on rank 0's node. Its address always works, where a node's name may not resolve.
+    env.setdefault("MASTER_ADDR", env["SLURM_LAUNCH_NODE_IPADDR"])
+    visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    local_rank = int(env["LOCAL_RANK"])
+    gpu = f", GPU {visible[local_rank]}" if visible[0] and local_rank < len(visible) else ""
+    node = env.get("SLURMD_NODENAME", socket.gethostname())
+    print(f"Rank {env['RANK']} of {count}: process {os.getpid()} on {node}{gpu}\n", end="")
+
+
+def run_rank(config_file: Path, local: bool, stop: StopRequest) -> None:
+    if not local:
+        export_slurm_rank()
+    if os.environ["WORLD_SIZE"] == "1":  # Accelerate would start a process group of one.
+        del os.environ["LOCAL_RANK"]
+    keep_freed_memory()
+
+    from cafegan.config.settings import read_settings
+    from cafegan.runs.settings import settings_for_run
+
+    config = settings_for_run(read_settings(config_file))
+    # A requeued job lands on other nodes, whose temporary folders are empty.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(config.run / "jobs" / "compile-cache"))
+
+    from cafegan.training.trainer import train
+
+    outcome = train(config, stop, held_by_job=True)
+    if os.environ["RANK"] == "0":
+        print(f"{'Finished' if outcome.finished else 'Stopped and saved'} at step {outcome.step}.")
+
+
+if __name__ == "__main__":
+    # Before the slow imports: a signal that came first would kill the rank.
+    with stop_on_signals(restore=False) as request:
+        sys.exit(
+            exit_status_of(lambda: run_rank(Path(sys.argv[1]), "--local" in sys.argv, request))
+        )

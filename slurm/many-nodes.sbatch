@@ -1,0 +1,21 @@
+#!/bin/bash
+# Train on many nodes:  sbatch slurm/many-nodes.sbatch --data data/cub --run runs/birds
+# Every argument is a flag of `cafegan train`.
+#SBATCH --job-name=cafegan
+#SBATCH --nodes=2
+#SBATCH --time=24:00:00
+# One task for each GPU. For four on each node, set 4 here and enable the two lines below it.
+#SBATCH --ntasks-per-node=1
+##SBATCH --gpus-per-node=4
+##SBATCH --cpus-per-task=8
+# Two minutes before the time limit, the job saves and requeues itself.
+#SBATCH --signal=B:USR2@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# module load cuda
+# source .venv/bin/activate
+# export NCCL_SOCKET_IFNAME=ib0
+
+# `exec` lets the signal reach the supervisor, which calls srun itself.
+exec cafegan supervise "$@"

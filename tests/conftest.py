@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+from helpers import QUICK, SHARED, train
+from hypothesis import settings
+
+from cafegan.config.schema import ClipConfig
+from cafegan.data.sources.shapes import list_shapes
+from cafegan.data.writer import write_dataset
+from cafegan.metrics.inception import inception_weights
+from cafegan.models.clip import Clip
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Tests never touch the user's cache or W&B account."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        for name in ("CAFEGAN_CACHE", "NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR"):
+            patch.setenv(name, str(home / name))
+        patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+        yield
+
+
+@pytest.fixture(scope="session")
+def clip():
+    inception_weights()
+    return Clip(ClipConfig())
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory, clip):
+    """Uneven shards of 24, 24 and 6 samples."""
+    out = tmp_path_factory.mktemp("data") / "shapes"
+    return write_dataset("shapes", list_shapes(54, 9), out, samples_per_shard=24).folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, shapes):
+    """A finished run of 6 steps, which tests must not change."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    train(run, shapes, *QUICK, "--steps", 6, "--checkpoint-every", 2, "--sample-every", 4)
+    return run
+
+
+@pytest.fixture
+def shared():
+    def find(name) -> Path:
+        if not (SHARED / name).exists():
+            pytest.skip(f"../shared/{name} is absent: it holds research-only data")
+        return SHARED / name
+
+    return find

@@ -1,0 +1,146 @@
+"""Real process groups, under DDP and DeepSpeed."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from gradient_probe import BACKENDS, gradients
+from helpers import (
+    QUICK,
+    ROOT,
+    command,
+    every_line_once,
+    final_bytes,
+    logged_steps,
+    spawn,
+    torchrun,
+    train,
+    wait_until,
+    words,
+)
+from safetensors.torch import load_file
+
+from benchmarks.pair import CPU
+from cafegan.ranks import Ranks
+from cafegan.runs.folder import RunFolder
+
+long = pytest.mark.long
+TRAIN = ROOT / "train.py"
+DEEPSPEED = "--backend", "deepspeed"
+
+
+def launch(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(
+        words(*arguments), capture_output=True, text=True, timeout=600, env=environment
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def losses(run):
+    return [row[key] for row in RunFolder(run).log.rows() for key in ("hinge/real", "loss/g")]
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=long), 2, pytest.param(4, marks=long)])
+def test_ranks_and_backends_give_one_processs_gradients(tmp_path, clip, ranks):
+    launch(*torchrun(ranks), ROOT / "tests/gradient_probe.py", tmp_path)
+    for parts in (1, 2):
+        true = gradients(Ranks(CPU), "ddp", parts)
+        for backend in BACKENDS:
+            found = load_file(tmp_path / f"{backend}-{parts}")
+            assert found.keys() == true.keys()
+            for name, gradient in true.items():
+                assert (found[name] - gradient).norm() < 2e-3 * gradient.norm(), (backend, name)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "backend"),
+    [
+        (2, DEEPSPEED),
+        pytest.param(4, (), marks=long),
+        pytest.param(4, (*DEEPSPEED, "--zero-stage", 1), marks=long),
+    ],
+)
+def test_resuming_on_the_same_ranks_gives_the_same_bytes(tmp_path, shapes, ranks, backend):
+    call = *torchrun(ranks), TRAIN, *QUICK, *backend, "--data", shapes, "--optim.beta1", 0.5
+    launch(*call, "--run", tmp_path / "run", "--steps", 6, "--checkpoint-every", 3)
+    whole = final_bytes(tmp_path / "run")
+    RunFolder(tmp_path / "run").checkpoints()[-1].delete()
+    assert "steps 3 to 6" in launch(*call, "--run", tmp_path / "run", "--steps", 6).stderr
+    assert final_bytes(tmp_path / "run") == whole
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [(2, DEEPSPEED), (1, ("--backend", "ddp"))],
+        pytest.param(
+            [(2, ()), (1, ()), (4, ()), (4, DEEPSPEED), (1, DEEPSPEED), (2, ("--backend", "ddp"))],
+            marks=long,
+        ),
+    ],
+)
+def test_a_run_moves_between_ranks_and_backends(tmp_path, shapes, stages):
+    """Adam turns rounding into whole steps, so the rates are low: the losses then follow the
+    samples, captions and noise, and any other batch would move them far more than 1e-3."""
+    flags = *QUICK, "--optim.lr-g", 1e-6, "--optim.lr-d", 1e-6
+    for number, (ranks, backend) in enumerate(stages, start=1):
+        place = "--data", shapes, "--run", tmp_path / "moved", "--steps", 5 * number
+        launch(*torchrun(ranks), TRAIN, *flags, *backend, *place)
+    calm = train(tmp_path / "calm", shapes, *flags, "--steps", 5 * len(stages))
+    assert every_line_once(tmp_path / "moved", 5 * len(stages))
+    assert losses(tmp_path / "moved") == pytest.approx(losses(calm.path), abs=1e-4)
+    assert min(abs(a - b) for a, b in zip(*[iter(losses(calm.path)[::2])] * 2, strict=False)) > 1e-4
+    moved, expected = (
+        load_file(RunFolder(run).checkpoints()[-1].path / "training.safetensors")
+        for run in (tmp_path / "moved", calm.path)
+    )
+    assert moved.keys() == expected.keys()
+    for name in ("g/updates", "d/exp_avg_sq/head.joint.weight", "g/exp_avg_sq/up.2.conv2.weight"):
+        assert (moved[name] - expected[name]).norm() < 0.01 * expected[name].norm()
+
+
+def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, shapes):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    accelerate = sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", port
+    launcher = *accelerate, "--config_file", ROOT / "launch/many-gpus.yaml"
+    run, log = tmp_path / "run", tmp_path / "log"
+    flags = *QUICK, "--data", shapes, "--run", run, "--steps", 10**6
+    process = spawn(*launcher, TRAIN, *flags, "--checkpoint-minutes", 0.01, log=log)
+    try:
+        wait_until(lambda: RunFolder(run).checkpoints())
+        (second,) = (
+            p for p in psutil.Process(process.pid).children() if p.environ()["RANK"] == "1"
+        )
+        second.send_signal(signal.SIGUSR2)
+        process.wait(120)
+    finally:
+        process.terminate()
+    assert "2 x cpu" in log.read_text()
+    assert RunFolder(run).state()["state"] == "stopped"
+    assert final_bytes(run)[0] == logged_steps(run)[-1]
+
+
+@pytest.mark.parametrize("per_shard", [pytest.param(54, marks=long), pytest.param(25, marks=long)])
+def test_few_and_uneven_shards_feed_four_ranks_and_their_workers(tmp_path, per_shard):
+    sizes = "--train-samples", 54, "--test-samples", 7, "--samples-per-shard", per_shard
+    command("prepare", "shapes", *sizes, "--out", tmp_path / "data")
+    place = "--data", tmp_path / "data", "--run", tmp_path / "run", "--steps", 30
+    scoring = "--eval-every", 30, "--eval-samples", 11
+    launch(*torchrun(4), TRAIN, *QUICK, *place, *scoring, "--workers", 4)
+    assert every_line_once(tmp_path / "run", 30)
+    assert RunFolder(tmp_path / "run").checkpoints()[-1].scores["samples"] == 11
+
+
+def test_two_ranks_give_one_ranks_scores(trained, shapes, capsys):
+    flags = "evaluate", trained, "--data", shapes, "--samples", 19, "--json"
+    shared = json.loads(launch(*torchrun(2), "-m", "cafegan", *flags).stdout)
+    assert command(*flags) == 0
+    assert shared["metrics"] == pytest.approx(json.loads(capsys.readouterr().out)["metrics"], 1e-4)

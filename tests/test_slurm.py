@@ -1,0 +1,209 @@
+"""Jobs on a real two-node Slurm."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import (
+    QUICK,
+    ROOT,
+    command,
+    every_line_once,
+    final_bytes,
+    logged_steps,
+    refusal,
+    torchrun,
+    wait_until,
+    words,
+)
+
+from cafegan.cluster.status import status_of
+from cafegan.runs.folder import RunFolder
+
+long = pytest.mark.long
+ENDLESS = "--steps", 10**6
+
+
+def shell(*arguments, **options):
+    return subprocess.run(
+        words(*arguments), check=True, capture_output=True, text=True, **options
+    ).stdout
+
+
+@contextmanager
+def cluster(gpus=0):
+    has_slurm = shutil.which("slurmctld", path="/usr/sbin:/sbin") and os.geteuid() == 0
+    if not has_slurm:
+        assert not os.environ.get("CI"), "CI must test on a real Slurm"
+        pytest.skip("needs root and Slurm: apt-get install slurmctld slurmd slurm-client munge")
+    # A socket's path is limited to about 100 characters, and pytest's folders are longer.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        shell(ROOT / "slurm/local-cluster.sh", "start", folder, gpus)
+        patch.setenv("PATH", f"{folder}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}")
+        try:
+            yield Path(folder)
+        finally:
+            shell(ROOT / "slurm/local-cluster.sh", "stop", folder)
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch, clip):
+    monkeypatch.chdir(tmp_path)
+    with cluster() as folder:
+        yield folder
+
+
+class Job:
+    def __init__(self, run, shapes, *flags):
+        self.run, self.shapes = run, shapes
+        assert command("submit", "--nodes", 2, *QUICK, "--data", shapes, "--run", run, *flags) == 0
+        self.id = status_of(run).slurm_id
+
+    @property
+    def log(self):
+        return Path(status_of(self.run).log).read_text()
+
+    def rank(self, number):
+        pid = re.findall(rf"Rank {number} of \d+: process (\d+)", self.log)[-1]
+        return psutil.Process(int(pid))
+
+    def reach(self, step):
+        wait_until(lambda: max(logged_steps(self.run), default=0) >= step, every=0.2)
+
+    def wait_for(self, state):
+        wait_until(lambda: status_of(self.run).state == state, every=0.5, seconds=400)
+
+    def cancel_once_it_trains_again(self):
+        wait_until(lambda: self.log.count("Training cafegan") == 2, every=0.5, seconds=400)
+        self.reach(int(re.findall(r"steps (\d+) to", self.log)[-1]) + 3)
+        shell("scancel", self.id)
+        self.wait_for("cancelled")
+
+    def assert_same_as_undisturbed(self, tmp_path):
+        step = final_bytes(self.run)[0]
+        assert every_line_once(self.run, step)
+        flags = *QUICK, "--data", self.shapes, "--run", tmp_path / "calm", "--steps", step
+        shell(*torchrun(2), ROOT / "train.py", *flags)
+        assert final_bytes(self.run) == final_bytes(tmp_path / "calm")
+
+    def assert_no_step_was_repeated(self):
+        stopped = re.findall(r"Stopped and saved at step (\d+)", self.log)
+        assert re.findall(r"steps (\d+) to", self.log) == ["0", stopped[0]]
+
+
+@pytest.mark.parametrize("partition", ["main", pytest.param("polite", marks=long)])
+def test_preemption_repeats_no_step_and_scancel_saves(slurm, tmp_path, shapes, capsys, partition):
+    run = tmp_path / 'it\'s "100%j" $(touch pwned) `run`'
+    job = Job(run, shapes, *ENDLESS, "--partition", partition, "--workers", 1)
+    assert f"scancel {job.id}" in refusal(capsys, "submit", "--run", run)
+    job.reach(5)
+    shell("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 2")
+    job.cancel_once_it_trains_again()
+    job.assert_no_step_was_repeated()
+    assert status_of(run).restarts == 1
+    assert job.log.count("Stopped and saved") == 2
+    job.assert_same_as_undisturbed(tmp_path)
+    assert not shell("squeue", "--noheader")
+    assert not list(tmp_path.rglob("pwned"))
+
+
+@long
+def test_a_job_outlives_its_time_limit(slurm, tmp_path, shapes):
+    job = Job(tmp_path / "run", shapes, *ENDLESS, "--time", 2, "--warning-seconds", 45)
+    job.cancel_once_it_trains_again()
+    assert "Requeueing" in job.log
+    job.assert_no_step_was_repeated()
+    job.assert_same_as_undisturbed(tmp_path)
+
+
+@long
+@pytest.mark.parametrize(("rank", "fault"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_job_outlives_a_killed_or_frozen_rank(slurm, tmp_path, shapes, rank, fault):
+    job = Job(tmp_path / "run", shapes, *ENDLESS, "--checkpoint-every", 10, "--hang-seconds", 20)
+    job.reach(25)
+    victim = job.rank(rank)
+    victim.send_signal(fault)
+    job.cancel_once_it_trains_again()
+    assert not victim.is_running()
+    assert int(re.findall(r"steps (\d+) to", job.log)[-1]) >= 10
+    job.assert_same_as_undisturbed(tmp_path)
+
+
+@long
+@pytest.mark.parametrize("node", ["node1", "node2"])
+def test_a_job_outlives_a_node(slurm, tmp_path, shapes, node):
+    job = Job(tmp_path / "run", shapes, *ENDLESS, "--checkpoint-every", 10)
+    job.reach(25)
+    task = job.rank(int(node[-1]) - 1)
+    daemons = {psutil.Process(int((slurm / f"slurmd-{node}.pid").read_text())), task.parent()}
+    if node == "node1":  # The batch script runs there too.
+        batch = int(
+            shell("env", "SLURMD_NODENAME=node1", "scontrol", "listpids", job.id).split()[5]
+        )
+        daemons |= {p for p in psutil.Process(batch).parents() if p.name() == "slurmstepd"}
+    for process in {*daemons, *(child for p in daemons for child in p.children(recursive=True))}:
+        process.kill()
+    wait_until(lambda: "down" in shell("sinfo", "-h", "-n", node, "-o", "%T"), every=1)
+    subprocess.run(words("slurmd", "-N", node), check=True)
+    job.cancel_once_it_trains_again()
+    job.assert_same_as_undisturbed(tmp_path)
+
+
+@long
+def test_submit_with_no_other_flag_trains_the_demo(slurm, tmp_path):
+    shell(sys.executable, ROOT / "launch/submit.py", "--nodes", 2)
+    wait_until(lambda: status_of(tmp_path / "runs/demo").state == "finished", 900, every=2)
+    assert status_of(tmp_path / "runs/demo").restarts == 0
+
+
+@long
+@pytest.mark.parametrize(("template", "ranks"), [("one-node", 1), ("many-nodes", 2)])
+def test_the_sbatch_templates_finish(slurm, tmp_path, shapes, template, ranks):
+    flags = *QUICK, "--data", shapes, "--run", tmp_path / "run", "--steps", 4
+    shell("sbatch", "--wait", ROOT / f"slurm/{template}.sbatch", *flags)
+    status = status_of(tmp_path / "run")
+    assert (status.state, status.step) == ("finished", 4)
+    assert f"{ranks} x cpu" in Path(status.log).read_text()
+
+
+@long
+def test_each_of_four_tasks_gets_its_own_gpu(tmp_path, shapes, capsys):
+    with cluster(gpus=2):
+        assert command("submit", "--nodes", 2, "--dry-run") == 0
+        assert "--gpus-per-node=2" in capsys.readouterr().out
+        # The GPUs are make-believe, so the ranks compute on the CPU.
+        job = Job(tmp_path / "run", shapes, "--gpus-per-node", 2, "--steps", 4, "--wait")
+        given = re.findall(r"Rank \d of 4: process \d+ on (node\d), GPU (\d)", job.log)
+    assert sorted(given) == [(node, gpu) for node in ("node1", "node2") for gpu in "01"]
+    assert every_line_once(job.run, 4)
+
+
+def test_a_waiting_job_runs_the_code_as_it_was_submitted(slurm, tmp_path, shapes, capsys):
+    checkout = tmp_path / "checkout"
+    shutil.copytree(ROOT / "cafegan", checkout / "cafegan")
+    flags = *QUICK, "--data", shapes, "--run", tmp_path / "run", "--steps", 2
+    shell(sys.executable, "-m", "cafegan", "submit", *flags, "--sbatch", "hold", cwd=checkout)
+    (checkout / "cafegan/__init__.py").write_text("raise SystemExit('a later edit')")
+    (snapshot,) = tmp_path.glob("run/jobs/*/code/cafegan/training/loop.py")
+    snapshot.write_text(snapshot.read_text() + "print('from the snapshot')\n")
+    status = status_of(tmp_path / "run")
+    assert status.state == "queued"
+    assert "A live job (pending)" in refusal(capsys, "train", *flags)
+    shell("scontrol", "release", status.slurm_id)
+    wait_until(lambda: status_of(tmp_path / "run").state == "finished", every=0.5)
+    assert "from the snapshot" in Path(status.log).read_text()
+    assert RunFolder(tmp_path / "run").checkpoints()[-1].step == 2
+
+
+def test_what_slurm_refuses_is_said_in_a_line(slurm, tmp_path, shapes, capsys):
+    flags = "submit", *QUICK, "--data", shapes
+    assert "Did you mean 'main'" in refusal(capsys, *flags, "--partition", "mian")
+    assert "Slurm refused the job" in refusal(capsys, *flags, "--mem", "900G")

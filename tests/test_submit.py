@@ -1,0 +1,151 @@
+"""`submit` and `status`, as far as they go without Slurm."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from helpers import (
+    QUICK,
+    ROOT,
+    command,
+    every_line_once,
+    final_bytes,
+    logged_steps,
+    refusal,
+    wait_until,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cafegan.cluster import slurm
+from cafegan.cluster.record import JobRecord
+from cafegan.cluster.request import Request
+from cafegan.cluster.script import shell_lines
+from cafegan.cluster.status import status_of
+from cafegan.runs.folder import RunFolder
+
+
+@pytest.fixture(autouse=True)
+def no_slurm(monkeypatch, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "bash").symlink_to("/bin/bash")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--nodes", 2], "--local"),
+        (["--nodes", 3], "does not divide among 3"),
+        (["--time", "0:01:30"], "no time to train"),
+        (["--time", "soon"], "--time cannot be"),
+        (["--gpus-per-node", 2, "--tasks-per-node", 1], "each rank needs one GPU"),
+        (["--sbatch", "output=x"], "is set by `submit`"),
+        (["--job-name", "a\n#SBATCH --x"], "line breaks"),
+        (["--env", "A B=1"], "--env cannot be"),
+        (["--local", "--data", "absent"], "does not exist"),
+        (["--local", "--model.clip.image-size", 50], "multiple of 32"),
+    ],
+)
+def test_a_job_that_cannot_work_is_refused_before_it_starts(capsys, tmp_path, flags, cause):
+    assert cause in refusal(capsys, "submit", *flags)
+    assert not list(tmp_path.rglob("job.json"))
+
+
+def test_flags_add_to_a_labs_file_and_a_dry_run_writes_nothing(capsys, tmp_path):
+    flags = "--nodes", 2, "--gpus-per-node", 4, "--account", "mine", "--sbatch", "nice=5"
+    assert command("submit", "--dry-run", "--cluster", ROOT / "slurm/cluster.yaml", *flags) == 0
+    lines = capsys.readouterr().out.splitlines()
+    options = {line.removeprefix("#SBATCH --") for line in lines if line.startswith("#SBATCH")}
+    assert options >= {"nodes=2", "gpus-per-node=4", "ntasks-per-node=4", "account=mine", "nice=5"}
+    assert options >= {"partition=gpu", "time=1440", "exclusive", "mail-type=FAIL", "requeue"}
+    assert lines.index("module load cuda") < lines.index("export NCCL_SOCKET_IFNAME=ib0")
+    assert [path.name for path in tmp_path.iterdir()] == ["bin"]
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0")) | st.just("'\"$(id)`id` %j"))
+def test_any_text_reaches_the_job_as_itself(text):
+    show = ["/bin/sh", "-c", 'printf "%s%s" "$VALUE" "$1"', "sh", text]
+    lines = shell_lines(Request(env={"VALUE": text}), show, ROOT)
+    output = subprocess.run(["/bin/bash", "-c", "\n".join(lines)], capture_output=True).stdout
+    assert output.decode() == text * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"),
+    [("90", 90), ("5:30", 6), ("2:00:00", 120), ("1-2", 1560), ("1-0:5", 1445), ("1-0:0:1", 1441)],
+)
+def test_times_are_read_as_sbatch_reads_them(text, minutes):
+    assert slurm.minutes(text) == minutes
+
+
+def test_gpus_are_counted_in_slurms_spellings():
+    spellings = ["(null)", "gpu:8", "gpu:a100:4(S:0-1),nvme:1", "gpu:v100:2,gpu:p100:1"]
+    assert list(map(slurm.count_gpus, spellings)) == [0, 8, 4, 3]
+
+
+def test_status_and_a_dry_run_import_no_torch(trained):
+    for arguments in (["status", trained], ["submit", "--nodes", "2", "--dry-run"]):
+        call = [sys.executable, "-X", "importtime", "-m", "cafegan", *arguments]
+        result = subprocess.run(call, capture_output=True, text=True, check=True)
+        assert result.stdout
+        assert " torch" not in result.stderr
+
+
+def test_status_describes_a_run(trained, capsys):
+    assert command("status", trained, "--json") == 0
+    (status,) = json.loads(capsys.readouterr().out)["runs"]
+    assert (status["state"], status["step"], status["total_steps"]) == ("finished", 6, 6)
+    assert "is not a run" in refusal(capsys, "status", trained.parent)
+
+
+def ranks_of(run):
+    return psutil.Process(JobRecord(RunFolder(run)).read()["pid"]).children()
+
+
+def test_a_local_job_restarts_a_killed_rank_and_stops_on_request(tmp_path, shapes, capsys):
+    run = tmp_path / "run"
+    flags = *QUICK, "--data", shapes, "--run", run, "--steps", 10**6, "--checkpoint-every", 5
+    assert command("submit", "--local", "--nodes", 2, *flags) == 0
+    supervisor = JobRecord(RunFolder(run)).read()["pid"]
+    try:
+        assert "A live job" in refusal(capsys, "submit", "--local", *flags)
+        assert "A live job" in refusal(capsys, "train", *flags)
+        wait_until(lambda: RunFolder(run).checkpoints())
+        ranks_of(run)[1].kill()
+        step = logged_steps(run)[-1]
+        wait_until(lambda: status_of(run).restarts == 1 and logged_steps(run)[-1] > step + 5)
+        assert status_of(run).state == "running"
+    finally:
+        os.kill(supervisor, signal.SIGTERM)
+    wait_until(lambda: status_of(run).state == "stopped")
+    assert every_line_once(run, final_bytes(run)[0])
+
+
+def test_a_job_that_asked_for_gpus_and_finds_none_stops(tmp_path, shapes, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    flags = *QUICK, "--device", "auto", "--data", shapes, "--run", tmp_path / "run"
+    message = refusal(capsys, "submit", "--local", "--gpus-per-node", 1, "--wait", *flags, status=1)
+    assert "'cuda' was asked for" in message
+    status = status_of(tmp_path / "run")
+    assert (status.state, status.restarts, status.cause) == ("failed", 0, message)
+    assert status.log.endswith("job.log")
+
+
+@pytest.mark.long
+def test_restarts_without_progress_are_capped_and_a_lone_frozen_rank_is_noticed(tmp_path, shapes):
+    run = tmp_path / "run"
+    flags = *QUICK, "--data", shapes, "--run", run, "--steps", 10**6, "--hang-seconds", 5
+    assert command("submit", "--local", "--max-restarts", 1, *flags) == 0
+    (first,) = wait_until(lambda: ranks_of(run))
+    first.kill()
+    (second,) = wait_until(lambda: set(ranks_of(run)) - {first})
+    second.suspend()
+    wait_until(lambda: status_of(run).state == "failed")
+    assert "Gave up after 1 restart(s) without progress. The ranks hung" in status_of(run).cause
+    assert not second.is_running()
