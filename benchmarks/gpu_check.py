@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import cafegan
 from benchmarks.pair import Pair, configure, relative_errors
 from cafegan.cli.main import main as command
-from cafegan.config.resolve import preset_names
+from cafegan.config.resolve import PRESETS, preset_names
 from cafegan.config.schema import ClipConfig
 from cafegan.data.dataset import Dataset
 from cafegan.data.sources.shapes import SCENES, share_with_right_colours
@@ -187,7 +187,8 @@ def _scores(model: Any, data: Path) -> Figures:
 def learning(figures: Figures, data: Path, out: Path) -> None:
     """`tiny` learns the shapes' colours, even through a random CLIP."""
     started = time.perf_counter()
-    run = train(data.parent / "tiny", data, "--size", "tiny", "--steps", 4000, "--compile", "false")
+    flags = "--size", "tiny", "--config", PRESETS / "demo.yaml", "--sample-every", 0
+    run = train(data.parent / "tiny", data, *flags, "--steps", 4000, "--compile", "false")
     figures["seconds"] = time.perf_counter() - started
     figures["samples_per_second"] = run.log.rows()[-2]["samples_per_second"]
     prompts = [scene.caption for scene in SCENES]

@@ -102,7 +102,8 @@ class Textbook:
             real_scales = self.features(real)
             on_real = self.logit(real_scales[-1], text)
             on_mismatch = self.logit(real_scales[-1], text.detach().roll(-1, dims=0))
-            fake, fake_embedding = self.see(self.generate(inputs.noise, text))
+            images = self.generate(inputs.noise, text)
+            fake, fake_embedding = self.see(images)
             fake_scales = self.features(fake.detach())
             on_fake = self.logit(fake_scales[-1], text)
 
@@ -127,6 +128,8 @@ class Textbook:
             similarity = F.cosine_similarity(fake_embedding, text).mean()
             on_fake = self.logit(self.features(fake)[-1], text)
             loss_g = -on_fake.mean() - loss.similarity_weight * similarity
+            if loss.range_weight:
+                loss_g = loss_g + loss.range_weight * (images - images.clamp(-2, 2)).abs().mean()
         self._update("g", loss_g, self.g, self.adam_g, self.scaler_g)
         return {"loss/d": loss_d.detach(), "loss/g": loss_g.detach()}
 

@@ -151,5 +151,8 @@ def test_equation_11_is_the_generators_loss(game):
     pairs = zip(game.embedding, game.text, strict=True)
     similarity = sum(a @ b / (a.norm() * b.norm()) for a, b in pairs) / B
     direct = -game.d(game.fake, game.text).mean() - 4 * similarity
-    terms = losses.generator_loss(game.d, game.fake, game.embedding, game.text, LossConfig())
+    fake = losses.Generated(torch.tensor([0.5, -1.5, 4.0, -3.0]), game.fake, game.embedding)
+    terms = losses.generator_loss(game.d, fake, game.text, LossConfig())
     assert float(terms["loss/g"]) == pytest.approx(float(direct))
+    bounded = losses.generator_loss(game.d, fake, game.text, LossConfig(range_weight=2))
+    assert float(bounded["loss/g"]) == pytest.approx(float(direct) + 2 * (2 + 1) / 4)

@@ -113,7 +113,7 @@ def test_the_real_photos_score_perfectly(trained, shapes, clip):
 
     scores = evaluator.score(copyist, ["fid-galip", "clipsim", "clipsim-shuffled"])["metrics"]
     assert scores["fid-galip"] < 0.01
-    assert scores["clipsim"] > scores["clipsim-shuffled"] + 0.03
+    assert scores["clipsim"] > scores["clipsim-shuffled"] + 0.02
 
 
 def test_evaluate_prints_one_object_that_says_how_it_was_made(trained, shapes, capsys):

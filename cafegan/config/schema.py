@@ -112,6 +112,8 @@ class LossConfig(Section):
     """Weight of the feature regulariser, equation 9."""
     similarity_weight: NonNegativeFloat = 4.0
     """Weight of CLIP's similarity, equation 11."""
+    range_weight: NonNegativeFloat = 0.0
+    """Weight of a penalty on pixels beyond twice their range. It is not in the papers."""
 
 
 class OptimConfig(Section):

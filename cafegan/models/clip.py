@@ -100,7 +100,7 @@ class VisionTower(nn.Module):
     def _patches(self, images: Tensor) -> Tensor:
         if images.shape[1:3] != (self.image_size, self.image_size):
             images = F.interpolate(
-                images.permute(0, 3, 1, 2),
+                images.permute(0, 3, 1, 2).float(),
                 self.image_size,
                 mode="nearest" if self.as_galip else "bicubic",
                 antialias=not self.as_galip,

@@ -1,6 +1,7 @@
 """CAFE-GAN's equations 8-11. `real` and `fake` are frozen CLIP features, C(x), at each depth."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,13 @@ from cafegan.config.schema import LossConfig
 from cafegan.models.discriminator import Discriminator
 
 Terms = dict[str, Tensor]
+
+
+class Generated(NamedTuple):
+    images: Tensor
+    levels: tuple[Tensor, ...]
+    embedding: Tensor | None
+    """CLIP's, which is not computed when the similarity has no weight."""
 
 
 def discriminator_loss(
@@ -64,16 +72,20 @@ def feature_regulariser(real: Sequence[Tensor], fake: Sequence[Tensor]) -> Tenso
 
 def generator_loss(
     discriminator: Discriminator,
-    fake: tuple[Tensor, ...],
-    fake_embedding: Tensor | None,
+    fake: Generated,
     text: Tensor,
     config: LossConfig,
 ) -> Terms:
-    """Equation 11. `loss/g` is the total. No embedding is needed when its weight is 0."""
-    terms = {"loss/g": -discriminator(fake, text).mean()}
-    if fake_embedding is not None:
-        terms["similarity"] = F.cosine_similarity(fake_embedding, text).mean()
+    """Equation 11. `loss/g` is the total."""
+    terms = {"loss/g": -discriminator(fake.levels, text).mean()}
+    if fake.embedding is not None:
+        terms["similarity"] = F.cosine_similarity(fake.embedding, text).mean()
         terms["loss/g"] = terms["loss/g"] - config.similarity_weight * terms["similarity"]
+    if config.range_weight:
+        # CLIP's first layer norm hides an image's scale from D, so at a high learning rate
+        # nothing else stops G's output from growing until it overflows.
+        terms["loss/range"] = F.relu(fake.images.abs() - 2).mean()
+        terms["loss/g"] = terms["loss/g"] + config.range_weight * terms["loss/range"]
     return terms
 
 

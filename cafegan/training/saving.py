@@ -51,7 +51,6 @@ class Saver:
     ) -> None:
         self.config, self.data_fingerprint, self.total_steps = config, data_fingerprint, total_steps
         self.run, self.writes = RunFolder(config.run), writes
-        self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._started_at = time.monotonic()
 
@@ -72,7 +71,11 @@ class Saver:
         state |= {f"d/{name}": value for name, value in step.d.state().items()}
         if self.writes:
             copies = _on_cpu(state), average.generator.copy()
-            self._pending = self._thread.submit(self._write, number, *copies, average)
+            # A thread for each save. One that lingered would keep its OpenMP team, and with more
+            # threads than cores OpenMP stops spinning, which slows a CPU's steps by a third.
+            thread = ThreadPoolExecutor(1)
+            self._pending = thread.submit(self._write, number, *copies, average)
+            thread.shutdown(wait=False)
         self._started_at = time.monotonic()
 
     def wait(self) -> None:
@@ -83,7 +86,8 @@ class Saver:
 
     def settle(self) -> None:
         """Let a save in flight end, well or not, so that the run's lock outlasts it."""
-        self._thread.shutdown()
+        if self._pending:
+            self._pending.exception()
 
     def _write(
         self, number: int, state: dict[str, Tensor], generator: Generator, average: Average

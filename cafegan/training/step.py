@@ -13,12 +13,10 @@ from cafegan.models.pixels import from_bytes
 from cafegan.ranks import Ranks, pool_over_ranks
 from cafegan.training import losses
 from cafegan.training.backends import make_learner
-from cafegan.training.losses import Terms
+from cafegan.training.losses import Generated, Terms
 from cafegan.training.networks import Networks
 
 HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-Seen = tuple[tuple[Tensor, ...], Tensor | None]
 
 
 class Step:
@@ -43,13 +41,13 @@ class Step:
 
         for part in parts:
             with torch.set_grad_enabled(keep_fake):
-                fake, embedding = self._fake(part)
+                fake = self._fake(part)
             with self.d.accumulating(last=part is parts[-1]):
                 with self.autocast():
                     terms = self.d.run(
                         self.discriminator_loss,
                         self._real(part),
-                        tuple(level.detach() for level in fake),
+                        tuple(level.detach() for level in fake.levels),
                         part.text,
                         part.mismatched_text,
                         self.config.loss,
@@ -62,9 +60,9 @@ class Step:
         for part in parts:
             with self.g.accumulating(last=part is parts[-1]), _frozen(judge):
                 if not keep_fake:
-                    fake, embedding = self._fake(part)
+                    fake = self._fake(part)
                 with self.autocast():
-                    terms = self.generator_loss(judge, fake, embedding, part.text, self.config.loss)
+                    terms = self.generator_loss(judge, fake, part.text, self.config.loss)
                 self.g.backward(terms["loss/g"] / len(parts))
             logged.append(terms)
         self.g.update()
@@ -80,14 +78,12 @@ class Step:
         levels, _ = self.networks.vit(from_bytes(part.pixels), self.config.model.discriminator.taps)
         return levels
 
-    def _fake(self, part: Batch) -> Seen:
-        """Generated images as CLIP sees them."""
-        needs_gradient = torch.is_grad_enabled()
+    def _fake(self, part: Batch) -> Generated:
+        embed = torch.is_grad_enabled() and self.config.loss.similarity_weight > 0
+        taps = self.config.model.discriminator.taps
         with self.autocast():
             images = self.g.run(nn.Module.__call__, part.noise, part.text)
-            embed = needs_gradient and self.config.loss.similarity_weight > 0
-            seen: Seen = self.networks.vit(images, self.config.model.discriminator.taps, embed)
-        return seen
+            return Generated(images, *self.networks.vit(images, taps, embed))
 
 
 def autocast(config: Config, device: torch.device) -> torch.autocast:

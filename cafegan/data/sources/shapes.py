@@ -73,8 +73,8 @@ def _photo(name: str, scene: Scene) -> Photo:
 
 def _draw(name: str, scene: Scene) -> bytes:
     chance = random.Random(name)
-    radius = chance.uniform(0.22, 0.28) * STORED_SIDE
-    x, y = (chance.uniform(0.45, 0.55) * STORED_SIDE for _ in "xy")
+    radius = chance.uniform(0.24, 0.28) * STORED_SIDE
+    x, y = (chance.uniform(0.49, 0.51) * STORED_SIDE for _ in "xy")
     image = Image.new("RGB", (STORED_SIDE, STORED_SIDE), BACKGROUNDS[scene.background])
     pen, colour = ImageDraw.Draw(image), COLOURS[scene.colour]
     if scene.shape == "circle":
@@ -83,6 +83,6 @@ def _draw(name: str, scene: Scene) -> bytes:
         half = radius * math.sqrt(math.pi) / 2
         pen.rectangle((x - half, y - half, x + half, y + half), colour)
     else:
-        base = y + 0.9 * radius
-        pen.polygon([(x, y - radius), (x + 1.1 * radius, base), (x - 1.1 * radius, base)], colour)
+        base = y + radius
+        pen.polygon([(x, y - radius), (x + 1.15 * radius, base), (x - 1.15 * radius, base)], colour)
     return to_jpeg(image)

@@ -22,9 +22,11 @@ model:
 loss:
   regulariser_weight: 0
   similarity_weight: 0
+  range_weight: 0.3
 optim:
   lr_g: 5e-4
-  lr_d: 1e-3
+  lr_d: 2e-3
 ema:
   half_life: 1600
+  ramp: 0.03
   calibration_samples: 128
