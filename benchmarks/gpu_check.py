@@ -6,29 +6,29 @@ It needs no network and no data. CLIP has random weights, which cost the same ti
 import argparse
 import gc
 import json
+import math
 import shutil
 import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models import Inception3
 
 import cafegan
 from benchmarks.pair import Pair, configure, relative_errors
 from cafegan.cli.main import main as command
 from cafegan.config.resolve import PRESETS, preset_names
 from cafegan.config.schema import ClipConfig
-from cafegan.data.dataset import Dataset
 from cafegan.data.sources.shapes import SCENES, share_with_right_colours
 from cafegan.devices import tensor_float32
-from cafegan.evaluation.evaluator import Evaluator
 from cafegan.inference.pictures import grid
 from cafegan.models.clip import RANDOM, Clip
 from cafegan.ranks import Ranks
@@ -37,6 +37,7 @@ from cafegan.training.acceleration import accelerated
 
 CUDA = torch.device("cuda")
 RTX_4090_BUDGET = 22e9
+SECONDS_TO_START_CHECKS = 7 * 60
 GRADIENT_TOLERANCE = {"bf16": 0.25, "fp16": 0.1}
 
 Figures = dict[str, Any]
@@ -60,6 +61,15 @@ def median_seconds(work: Callable[[], Any], warm_up: int = 5, repeats: int = 15)
         torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return statistics.median(times[warm_up:])
+
+
+def write_profile(work: Callable[[], Any], path: Path) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
+    lines = [f"{k.device_time_total / 1e3:7.2f} ms {k.count:5d}x {k.key[:150]}" for k in kernels]
+    path.write_text("\n".join(lines) + "\n")
 
 
 def free_memory() -> None:
@@ -104,12 +114,8 @@ def speed(figures: Figures, data: Path, out: Path) -> None:
     square = torch.randn(8192, 8192, device=CUDA, dtype=torch.bfloat16)
     peak = 2 * 8192**3 / median_seconds(lambda: square @ square)
     figures["measured_peak_tflops"] = peak / 1e12
-    pair = paper_pair("cafegan", 8, precision="bf16")
-    with FlopCounterMode(display=False) as counter:
-        pair.product(pair.batch)
-    flop_per_sample = counter.get_total_flops() / 8
+    flop_per_sample = paper_pair("cafegan", 4, precision="bf16").product_flop_per_sample()
     figures["gflop_per_sample"] = flop_per_sample / 1e9
-    del pair
 
     def measure(batch_size: int, precision: str, compiled: bool | None) -> Figures:
         free_memory()
@@ -122,12 +128,13 @@ def speed(figures: Figures, data: Path, out: Path) -> None:
                 step = accelerated(pair.product, Ranks(CUDA))
                 with tensor_float32(True):
                     seconds = median_seconds(lambda: step(pair.batch))
+                    write_profile(lambda: step(pair.batch), out / "gpu-profile.txt")
         except torch.OutOfMemoryError:
             return {"samples_per_second": None}
         peak_gb = torch.cuda.max_memory_reserved() / 1e9
         return {"samples_per_second": batch_size / seconds, "peak_reserved_gb": peak_gb}
 
-    for batch_size in (32, 64):
+    for batch_size in (64, 32):
         row = figures[f"batch_{batch_size}"] = {
             "textbook_fp16": measure(batch_size, "fp16", None),
             "eager_bf16": measure(batch_size, "bf16", False),
@@ -142,9 +149,10 @@ def default_run(figures: Figures, data: Path, out: Path) -> None:
     """The default `paper` run within an RTX 4090's memory; then resuming, sampling and scoring."""
     total = torch.cuda.get_device_properties(CUDA).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, RTX_4090_BUDGET / total))
-    flags = ["--compile", "true", "--sample-every", 60]
+    flags = ["--compile", "true", "--sample-every", 60, "--eval-every", 60, "--eval-samples", 64]
     try:
-        with patch("cafegan.training.machine.memory_bytes", return_value=min(total, 24e9)):
+        card = patch("cafegan.training.machine.memory_bytes", return_value=min(total, 24e9))
+        with card, random_inception():
             run = train(data.parent / "paper", data, "--steps", 100, *flags)
             figures["peak_reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
             free_memory()
@@ -163,25 +171,19 @@ def default_run(figures: Figures, data: Path, out: Path) -> None:
     model = cafegan.load(run.path)
     prompt = "a small yellow bird with black wings"
     figures["prompt_to_image_ms"] = 1e3 * median_seconds(lambda: model.generate(prompt))
-    figures["scores"] = _scores(model, data)
+    scores = [row["fid-galip"] for row in rows.values() if "fid-galip" in row]
+    require(len(scores) == 3 and all(map(math.isfinite, scores)), "three finite scores")
 
 
-def _scores(model: Any, data: Path) -> Figures:
-    """Scoring runs on CUDA. Inception is random here, like CLIP, so the values mean nothing."""
-    from torchvision.models import Inception3
-
+@contextmanager
+def random_inception() -> Iterator[None]:
+    """Like the random CLIP, it costs the same time and memory, and its scores mean nothing."""
     weights = Inception3(aux_logits=False, init_weights=False).state_dict()
-    test = Dataset.open(data).split("test")
-    evaluator = Evaluator(test, model.description.model, model.clip, 1000, 0, Ranks(CUDA))
     with (
-        patch("cafegan.metrics.inception.inception_weights"),
+        patch("cafegan.metrics.inception.download"),
         patch("cafegan.metrics.inception.read_weights", return_value=weights),
     ):
-        evaluator.score(model.generator, ["fid-galip"])
-        started = time.perf_counter()
-        scores = evaluator.score(model.generator, ["fid-galip", "clipsim"])["metrics"]
-    require(all(torch.tensor(list(scores.values())).isfinite()), "finite scores")
-    return {"seconds_for_1000_samples": time.perf_counter() - started}
+        yield
 
 
 def learning(figures: Figures, data: Path, out: Path) -> None:
@@ -211,6 +213,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp())
     results: Figures = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+    deadline = time.perf_counter() + SECONDS_TO_START_CHECKS
     # The random networks' statistics must not reach the user's own cache.
     with patch.dict("os.environ", CAFEGAN_CACHE=str(scratch / "cache")):
         command(["prepare", "shapes", "--out", str(scratch / "shapes")])
@@ -219,6 +222,7 @@ def main() -> None:
             started = time.perf_counter()
             free_memory()
             try:
+                require(started < deadline, "there is time to start: run it alone, with --checks")
                 CHECKS[name](figures, scratch / "shapes", arguments.out)
             except Exception as error:  # The other checks still have something to say.
                 traceback.print_exc()

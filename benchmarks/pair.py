@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.textbook import Inputs, Textbook, open_clip_model
 from cafegan.config.resolve import resolve
@@ -70,6 +72,13 @@ class Pair:
         with recorded_gradients(self.product) as gradients:
             self.product(self.batch)
         return gradients
+
+    def product_flop_per_sample(self) -> float:
+        # The counter's hooks, which only sort the total by module, break inside `vjp`.
+        unhooked = patch("torch.utils.module_tracker.register_multi_grad_hook")
+        with unhooked, FlopCounterMode(display=False) as counter:
+            self.product(self.batch)
+        return counter.get_total_flops() / self.config.batch_size
 
     def textbook_gradients(self) -> dict[str, Tensor]:
         gradients = self.textbook.gradients = {}

@@ -14,7 +14,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import check_cuda_p2p_ib_support
 from torch import Tensor
 
-from cafegan.devices import cores_per_rank, pick_device
+from cafegan.devices import cores_per_rank, pick_device, ranks_on_this_node
 from cafegan.errors import CafeganError, UserError
 
 T = TypeVar("T")
@@ -38,6 +38,11 @@ class Ranks:
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         if device.type == "mps" and launched > 1:
             device = torch.device("cpu")
+        if device.type == "cuda" and ranks_on_this_node() > torch.cuda.device_count():
+            raise UserError(
+                f"This node has {ranks_on_this_node()} ranks and sees {torch.cuda.device_count()} "
+                "GPU(s). Start one rank for each GPU, or give --device cpu."
+            )
         if not check_cuda_p2p_ib_support():  # Accelerate refuses several RTX 4090s without these.
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")

@@ -9,5 +9,6 @@ sbatch:
   exclusive:
 env:
   NCCL_SOCKET_IFNAME: ib0
+  GLOO_SOCKET_IFNAME: ib0 # Needed where a node's own name resolves to 127.0.1.1, or not at all.
 setup:
   - module load cuda

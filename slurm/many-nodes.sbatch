@@ -15,7 +15,7 @@
 
 # module load cuda
 # source .venv/bin/activate
-# export NCCL_SOCKET_IFNAME=ib0
+# export NCCL_SOCKET_IFNAME=ib0 GLOO_SOCKET_IFNAME=ib0
 
 # `exec` lets the signal reach the supervisor, which calls srun itself.
 exec cafegan supervise "$@"

@@ -132,3 +132,9 @@ def test_sizes_draw_their_stated_side(recipe, size, side):
     with torch.no_grad():
         images = both.networks().generator(both.batch.noise, both.batch.text)
     assert images.shape == (2, side, side, 3)
+
+
+def test_a_second_micro_batch_costs_one_more_generator_pass():
+    unprojected = {"model.discriminator.project_to": None, "loss.similarity_weight": 0}
+    one, two = (pair("galip", micro_batches=n, **unprojected) for n in (1, 2))
+    assert 1.05 < two.product_flop_per_sample() / one.product_flop_per_sample() < 1.5

@@ -94,6 +94,7 @@ def test_a_fork_has_its_parents_state_and_its_own_settings(trained, tmp_path, ca
     assert command(*fork, tmp_path / "slow", "--optim.lr-g", 1e-5) == 0
     assert final_bytes(tmp_path / "slow") != final_bytes(trained)
     assert [row["step"] for row in RunFolder(tmp_path / "slow").log.rows()] == [3, 4, 5, 6]
+    assert "has begun" in refusal(capsys, *fork, copy_of(trained, tmp_path))
     assert "keeps the model" in refusal(capsys, *fork, tmp_path / "c", "--model.crop-size", 32)
 
 

@@ -44,7 +44,8 @@ def run(arguments: Namespace) -> None:
         pairs = [word.partition("=") for word in flags[name]]
         flags[name] = {key: value if equals else None for key, equals, value in pairs}
     config = settings_for_run(chosen_settings(arguments))
-    submission = Submission.plan(config, Request.gather(arguments.cluster, flags), arguments.local)
+    request = Request.gather(arguments.cluster, flags)
+    submission = Submission.plan(config, request, arguments.local, arguments.dry_run)
     if arguments.dry_run:
         sys.stdout.write(submission.script)
         return

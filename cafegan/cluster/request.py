@@ -17,7 +17,7 @@ from pydantic import (
 from cafegan.cluster import slurm
 from cafegan.config.schema import Section
 from cafegan.config.settings import flag, read_settings
-from cafegan.errors import UserError, unknown
+from cafegan.errors import UserError
 
 DEFAULT_MINUTES = 24 * 60
 CPUS_PER_GPU = 8
@@ -107,11 +107,8 @@ class Request(Section):
     def ranks(self) -> int:
         return self.nodes * (self.tasks_per_node or self.gpus_per_node or 1)
 
-    def filled_in(self, wants_gpus: bool) -> Self:
+    def filled_in(self, partition: slurm.Partition | None, wants_gpus: bool) -> Self:
         """With the partition's GPUs, CPUs and time limit wherever the user left them open."""
-        partition = slurm.partition(self.partition) if slurm.installed() else None
-        if slurm.installed() and self.partition and not partition:
-            raise unknown("partition", self.partition, slurm.partition_names())
         gpus = self.gpus_per_node
         if gpus is None and (named := slurm.count_gpus(self.sbatch.get("gres") or "")):
             gpus = named

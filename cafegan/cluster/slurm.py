@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import time
 from dataclasses import dataclass
 
 from cafegan.errors import CafeganError
@@ -80,9 +79,11 @@ def minutes(text: str) -> int:
 
 
 def _ask(*command: str) -> str:
-    for attempt in range(TRIES):  # A busy controller drops requests.
-        time.sleep(2 * attempt)
+    for _ in range(TRIES):
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode == 0 or "Invalid job id" in result.stderr:
             return result.stdout
-    raise CafeganError(f"`{command[0]}` failed: {result.stderr.strip()}. Check that Slurm is up.")
+        if "timed out" not in result.stderr:  # A busy controller drops requests.
+            break
+    reason = result.stderr.strip().rpartition("\n")[2]
+    raise CafeganError(f"Slurm does not answer ({reason}). Try later, or submit with --local.")

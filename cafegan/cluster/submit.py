@@ -14,11 +14,12 @@ from cafegan.cluster.record import JobRecord, process_fields
 from cafegan.cluster.request import Request, one_line
 from cafegan.config.schema import Config
 from cafegan.config.settings import to_yaml
+from cafegan.console import say
 from cafegan.data.index import Index
-from cafegan.errors import UserError
+from cafegan.errors import CafeganError, UserError, unknown
 from cafegan.runs.folder import RunFolder
 from cafegan.storage import write_text
-from cafegan.training.inputs import check_batch, open_inputs, starting_checkpoint
+from cafegan.training.inputs import Inputs, check_batch, open_inputs, starting_checkpoint
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Submission:
     """Holds the job's own copies of the code and the config, its script and its log."""
 
     @classmethod
-    def plan(cls, config: Config, request: Request, local: bool) -> "Submission":
+    def plan(cls, config: Config, request: Request, local: bool, dry_run: bool) -> "Submission":
         try:
             one_line(str(config.run))
             if os.pathsep in str(config.run):
@@ -38,11 +39,10 @@ class Submission:
         except ValueError as error:
             raise UserError(f"A job cannot use this --run: {error}. Choose another.") from None
         if not local:
-            request = request.filled_in(wants_gpus=config.device != "cpu")
+            request = request.filled_in(_partition(request, dry_run), config.device != "cpu")
             request = request.model_copy(update={"job_name": request.job_name or config.run.name})
-        if request.gpus_per_node and config.device == "auto":
-            # So that a job without its GPUs stops, and does not crawl on for days on CPUs.
-            config = config.model_copy(update={"device": "cuda"})
+        if request.gpus_per_node:
+            config = config.on_gpus()
         check_batch(config, request.ranks)
         jobs = config.run / "jobs"
         number = max((int(p.name) for p in jobs.glob("*") if p.name.isdigit()), default=0) + 1
@@ -76,9 +76,10 @@ class Submission:
         run = RunFolder(self.config.run)
         record = JobRecord(run)
         record.refuse_if_live()
-        self._check_and_download()
+        inputs = self._check_and_download()
         with run.hold():
             record.refuse_if_live()
+            starting_checkpoint(self.config, inputs)
             self._snapshot()
             if not run.config_file.exists():
                 run.write_config(self.config)
@@ -103,10 +104,9 @@ class Submission:
             time.sleep(pause)
             pause = min(pause * 1.05, 30)
 
-    def _check_and_download(self) -> None:
+    def _check_and_download(self) -> Inputs:
         """Compute nodes often have no network, and their time is dear."""
         inputs = open_inputs(self.config, self.request.ranks)
-        starting_checkpoint(self.config, inputs)
         for split in filter(None, (inputs.train, inputs.test)):
             Index(split)
 
@@ -120,9 +120,25 @@ class Submission:
         Networks.build(model, Clip(model.clip), self.config.seed, torch.device("cpu"))
         if inputs.scored:
             inception_weights()
+        return inputs
 
     def _snapshot(self) -> None:
         """Later edits to the code or the config must not reach a job that waits or requeues."""
         shutil.copytree(Path(cafegan.__file__).parent, self.folder / "code" / "cafegan")
         write_text(self.folder / "config.yaml", to_yaml(self.config))
         write_text(self.folder / "job.sh", self.script)
+
+
+def _partition(request: Request, dry_run: bool) -> slurm.Partition | None:
+    if not slurm.installed():
+        return None
+    try:
+        partition = slurm.partition(request.partition)
+    except CafeganError:
+        if not dry_run:
+            raise
+        say("Slurm does not answer, so this script lacks the partition's GPUs and limits.")
+        return None
+    if request.partition and not partition:
+        raise unknown("partition", request.partition, slurm.partition_names())
+    return partition

@@ -1,6 +1,7 @@
 """The job's own process. It starts the ranks, restarts them after a fault, and requeues."""
 
 import os
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -30,13 +31,15 @@ class Supervisor:
         self.slurm_id = os.environ.get("SLURM_JOB_ID") if local_ranks is None else None
         if local_ranks is None and self.slurm_id is None:
             raise UserError("`supervise` runs inside a Slurm job. Use sbatch, or --local-ranks.")
+        if self.slurm_id and os.environ.get("SLURM_JOB_GPUS"):
+            self.config = config.on_gpus()
         self._claim(log)
 
     def __call__(self, stop: StopRequest) -> None:
         config_file = self.run.path / "jobs" / "current.yaml"
         write_text(config_file, to_yaml(self.config))
         while not stop:
-            self._count_start()
+            fruitless = self._count_start()
             started = self.run.state().get("updated")
             attempt = Attempt(config_file, self.local_ranks)
             statuses = attempt.watch(stop, self.config.hang_seconds)
@@ -46,12 +49,16 @@ class Supervisor:
                 self._note(ended="finished")
                 return
             if stop or state.get("state") == "stopped" or not self._still_running():
+                if stop.signal != signal.SIGUSR2:  # Being preempted is no fault of the run's.
+                    self._note(fruitless_starts=fruitless - 1)
                 break
             cause = state.get("cause") if state.get("final") else attempt.cause(statuses)
             self._note(cause=cause)
             if state.get("final") or UserError.exit_status in statuses:
                 self._give_up(str(cause))
             say(f"The ranks failed: {cause}")
+            if fruitless and self.slurm_id:  # A node may be dead, and Slurm not yet know.
+                break
         self._leave()
 
     def _claim(self, log: Path | None) -> None:
@@ -67,8 +74,8 @@ class Supervisor:
                 log_path = log or (slurm.job_log(self.slurm_id) if self.slurm_id else None)
                 self.record.begin(**identity, log=log_path and str(log_path))
 
-    def _count_start(self) -> None:
-        """Starts are counted on disk, because the count must outlive a requeue."""
+    def _count_start(self) -> int:
+        """How many starts before this one saved nothing. The count must outlive a requeue."""
         job = self.record.read()
         saved = max((checkpoint.step for checkpoint in self.run.checkpoints()), default=0)
         fruitless = job["fruitless_starts"] + 1 if job.get("saved_step") == saved else 0
@@ -76,9 +83,11 @@ class Supervisor:
             cause = job.get("cause") or "Each start was stopped before it saved. Raise --time."
             self._give_up(f"Gave up after {self.max_restarts} restart(s) without progress. {cause}")
         restarts = job.get("restarts", -1) + 1
-        self.record.update(saved_step=saved, fruitless_starts=fruitless, restarts=restarts)
+        counts = {"saved_step": saved, "fruitless_starts": fruitless, "restarts": restarts}
+        self.record.update(**counts, cause=job.get("cause") if fruitless else None)
         if restarts:
             say(f"Restart {restarts}, from step {saved}.")
+        return int(fruitless)
 
     def _still_running(self) -> bool:
         """False once Slurm has cancelled or preempted the job, and so has its own plans for it."""

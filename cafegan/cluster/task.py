@@ -48,7 +48,8 @@ def run_rank(config_file: Path, local: bool, stop: StopRequest) -> None:
 
     from cafegan.training.trainer import train
 
-    outcome = train(config, stop, held_by_job=True)
+    # Under Slurm, job.json holds the run: on a shared disk, a lock can outlive a dead node.
+    outcome = train(config, stop, in_job=True, lock=local)
     if os.environ["RANK"] == "0":
         print(f"{'Finished' if outcome.finished else 'Stopped and saved'} at step {outcome.step}.")
 

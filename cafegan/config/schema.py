@@ -216,6 +216,10 @@ class Config(Section):
             raise ValueError("--backend deepspeed takes bf16 or float32; use ddp for fp16")
         return self
 
+    def on_gpus(self) -> Self:
+        """For a job that was given GPUs. Without CUDA it must stop, and not crawl on for days."""
+        return self.model_copy(update={"device": "cuda"}) if self.device == "auto" else self
+
     def total_steps(self, train_samples: int) -> int:
         if self.epochs is None:
             return self.steps or 0

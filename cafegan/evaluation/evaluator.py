@@ -51,7 +51,7 @@ class Evaluator:
         self.prompts = fixed_prompts(self.index.caption_counts, samples, noise_width, seed)
         self.reference = Reference(self.index, model.crop_size, at_least=samples)
         # A CPU is fastest while a batch's activations fit in its cache.
-        self.batch_size = 8 if ranks.device.type == "cpu" else 32
+        self.batch_size = 8 if ranks.device.type == "cpu" else 16
 
     @torch.no_grad()
     @tensor_float32(False)

@@ -16,12 +16,14 @@ from cafegan.storage import (
     partial_name,
     read_manifest,
     remove,
+    write_manifest,
     write_text,
 )
 
 MANIFEST = "checkpoint.json"
 GENERATOR_FILE = "generator.safetensors"
 TRAINING_FILE = "training.safetensors"
+TENSOR_FILES = (GENERATOR_FILE, TRAINING_FILE)
 SCORES_FILE = "scores.json"
 RANKING_METRIC = "fid-galip"
 
@@ -45,7 +47,7 @@ class Checkpoint:
     def config(self) -> Config:
         return Config.model_validate(self.manifest["config"])
 
-    def damage(self, files: Sequence[str] = (GENERATOR_FILE, TRAINING_FILE)) -> str | None:
+    def damage(self, files: Sequence[str] = TENSOR_FILES) -> str | None:
         """What is wrong with these files, if anything is."""
         try:
             hashes = self.manifest["files"]
@@ -73,6 +75,17 @@ class Checkpoint:
     def delete(self) -> None:
         # Renamed first, so that a kill never leaves half of a checkpoint under its name.
         remove(self.path.rename(partial_name(self.path)))
+
+
+def seal(folder: Path, step: int, config: Config, data_fingerprint: str) -> None:
+    """Write the manifest that makes a folder of tensors a checkpoint."""
+    manifest = {
+        "step": step,
+        "data": data_fingerprint,
+        "files": {name: file_hash(folder / name) for name in TENSOR_FILES},
+        "config": config.model_dump(mode="json"),
+    }
+    write_manifest(folder / MANIFEST, "checkpoint", manifest)
 
 
 def checkpoint_name(step: int) -> str:

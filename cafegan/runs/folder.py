@@ -1,6 +1,7 @@
 """A run's folder: its paths, its lock and its state."""
 
 import os
+import shutil
 import socket
 import time
 import uuid
@@ -16,9 +17,15 @@ from cafegan.config.schema import Config
 from cafegan.config.settings import to_yaml
 from cafegan.console import say
 from cafegan.errors import UserError
-from cafegan.runs.checkpoints import Checkpoint, list_checkpoints
+from cafegan.runs.checkpoints import (
+    TENSOR_FILES,
+    Checkpoint,
+    checkpoint_name,
+    list_checkpoints,
+    seal,
+)
 from cafegan.runs.log import MetricsLog
-from cafegan.storage import read_manifest, remove_partials, write_manifest, write_text
+from cafegan.storage import atomic, read_manifest, remove_partials, write_manifest, write_text
 
 State = Literal["created", "starting", "running", "finished", "stopped", "failed"]
 
@@ -113,6 +120,17 @@ class RunFolder:
                 "copy, or choose another --run to start again."
             )
         return None
+
+    def adopt(self, parent: Checkpoint, config: Config, data_fingerprint: str) -> Checkpoint:
+        """Copy another run's checkpoint in, before that run can prune it."""
+        self.write_config(config)
+        path = self.checkpoint_folder / checkpoint_name(parent.step)
+        with atomic(path) as folder:
+            folder.mkdir()
+            for name in TENSOR_FILES:
+                shutil.copyfile(parent.path / name, folder / name)
+            seal(folder, parent.step, config, data_fingerprint)
+        return Checkpoint(path)
 
     def rewind(self, step: int) -> None:
         """Make way for the steps after `step`. Later checkpoints, being damaged, are set aside."""

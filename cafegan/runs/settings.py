@@ -33,6 +33,8 @@ def settings_for_run(chosen: Settings) -> Config:
 
 def check_resume(config: Config, data_fingerprint: str, checkpoint: Checkpoint) -> None:
     """Refuse to continue a run as a different experiment."""
+    if config.start_from not in (None, checkpoint.config.start_from):
+        raise UserError(f"--from starts a new run, and {config.run} has begun. Name another --run.")
     changes = differences(checkpoint.config, config)
     if checkpoint.manifest["data"] != data_fingerprint:
         changes.insert(0, f"data differs from what is in {config.data or 'the shapes'}")

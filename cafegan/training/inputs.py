@@ -56,15 +56,22 @@ def check_batch(config: Config, ranks: int) -> None:
 
 
 def starting_checkpoint(config: Config, inputs: Inputs) -> Checkpoint | None:
-    """The run's own newest checkpoint, or else the one that it forks from. Changes nothing."""
-    if checkpoint := RunFolder(config.run).newest_intact_checkpoint():
+    """The run's newest whole checkpoint. A new fork gets a copy of its parent's."""
+    run = RunFolder(config.run)
+    if checkpoint := run.newest_intact_checkpoint():
         check_resume(config, inputs.train.fingerprint, checkpoint)
+        _check_length(checkpoint, inputs)
     elif config.start_from:
-        checkpoint = Checkpoint(config.start_from)
-        check_fork(config, checkpoint)
-    if checkpoint and checkpoint.step > inputs.total_steps:
+        parent = Checkpoint(config.start_from)
+        check_fork(config, parent)
+        _check_length(parent, inputs)
+        checkpoint = run.adopt(parent, config, inputs.train.fingerprint)
+    return checkpoint
+
+
+def _check_length(checkpoint: Checkpoint, inputs: Inputs) -> None:
+    if checkpoint.step > inputs.total_steps:
         raise UserError(
             f"{checkpoint.path} is already past the {inputs.total_steps} steps asked for. "
             f"Give --steps {checkpoint.step} or more."
         )
-    return checkpoint

@@ -20,7 +20,9 @@ MOST_WORKERS = 8
 PEAK_PER_KEPT_BYTE = 1.4
 # Weight, gradient, two moments, and the average with its copies.
 BYTES_PER_PARAMETER = 7 * 4
-USABLE_MEMORY = {"cuda": 0.88, "mps": 0.5, "cpu": 0.5}
+# The frozen CLIP, and scoring, which runs while a CUDA graph holds on to the step's memory.
+RESERVED_BYTES = 3e9
+USABLE_MEMORY = {"cuda": 0.92, "mps": 0.5, "cpu": 0.5}
 
 
 def fit_to_machine(config: Config, networks: Networks, ranks: Ranks, total_steps: int) -> Config:
@@ -58,7 +60,7 @@ def _micro_batches(config: Config, networks: Networks, ranks: Ranks) -> int:
     per_sample = _kept_bytes(config, networks, 2) - _kept_bytes(config, networks, 1)
     trained = (*networks.generator.parameters(), *networks.discriminator.parameters())
     room = USABLE_MEMORY[ranks.device.type] * memory_bytes(ranks.device)
-    room -= BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in trained)
+    room -= RESERVED_BYTES + BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in trained)
     share, most = config.batch_size // ranks.count, room / (PEAK_PER_KEPT_BYTE * per_sample)
     parts = next((n for n in range(1, share) if share % n == 0 and share / n <= most), share)
     if parts > 1:

@@ -1,8 +1,9 @@
 """Writing checkpoints off the training thread, and restoring from them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 
 import torch
 from safetensors import SafetensorError
@@ -11,20 +12,21 @@ from torch import Tensor
 
 from cafegan.config.schema import Config
 from cafegan.errors import CafeganError, DivergedError
-from cafegan.models.generator import Generator
 from cafegan.pretrained import read_weights
 from cafegan.runs.checkpoints import (
     GENERATOR_FILE,
-    MANIFEST,
     TRAINING_FILE,
     Checkpoint,
     checkpoint_name,
     expendable,
+    seal,
 )
 from cafegan.runs.folder import RunFolder
-from cafegan.storage import atomic, file_hash, write_manifest
+from cafegan.storage import atomic
 from cafegan.training.average import Average
 from cafegan.training.step import Step
+
+Tensors = dict[str, Tensor]
 
 
 def diverged(step: int, run: RunFolder) -> DivergedError:
@@ -70,11 +72,14 @@ class Saver:
         state = {f"g/{name}": value for name, value in step.g.state().items()}
         state |= {f"d/{name}": value for name, value in step.d.state().items()}
         if self.writes:
-            copies = _on_cpu(state), average.generator.copy()
+            generator = average.generator.copy()
+            averaged = cache(lambda: _on_cpu(average.calibrate(generator).state_dict()))
+            if step.device.type != "cpu":
+                averaged()  # It takes a GPU a moment, and its libraries do not like threads.
             # A thread for each save. One that lingered would keep its OpenMP team, and with more
             # threads than cores OpenMP stops spinning, which slows a CPU's steps by a third.
             thread = ThreadPoolExecutor(1)
-            self._pending = thread.submit(self._write, number, *copies, average)
+            self._pending = thread.submit(self._write, number, _on_cpu(state), averaged)
             thread.shutdown(wait=False)
         self._started_at = time.monotonic()
 
@@ -89,13 +94,8 @@ class Saver:
         if self._pending:
             self._pending.exception()
 
-    def _write(
-        self, number: int, state: dict[str, Tensor], generator: Generator, average: Average
-    ) -> None:
-        files = {
-            TRAINING_FILE: state,
-            GENERATOR_FILE: _on_cpu(average.calibrate(generator).state_dict()),
-        }
+    def _write(self, number: int, state: Tensors, averaged: Callable[[], Tensors]) -> None:
+        files = {TRAINING_FILE: state, GENERATOR_FILE: averaged()}
         if not all(t.isfinite().all() for tensors in files.values() for t in tensors.values()):
             raise diverged(number, self.run)
         path = self.checkpoint(number).path
@@ -105,13 +105,7 @@ class Saver:
                 folder.mkdir()
                 for name, tensors in files.items():
                     save_file(tensors, folder / name)
-                manifest = {
-                    "step": number,
-                    "data": self.data_fingerprint,
-                    "files": {name: file_hash(folder / name) for name in files},
-                    "config": self.config.model_dump(mode="json"),
-                }
-                write_manifest(folder / MANIFEST, "checkpoint", manifest)
+                seal(folder, number, self.config, self.data_fingerprint)
         except (OSError, SafetensorError) as error:
             raise CafeganError(
                 f"Could not write {path}: {error}.\nEarlier checkpoints are intact. Free some "
@@ -122,7 +116,7 @@ class Saver:
             checkpoint.delete()
 
 
-def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _on_cpu(tensors: Mapping[str, Tensor]) -> Tensors:
     return {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()

@@ -42,22 +42,19 @@ class Outcome:
     """False if a signal stopped the run first."""
 
 
-def train(config: Config, stop: StopRequest, held_by_job: bool = False) -> Outcome:
-    """Start or resume a run. Every rank calls this, and all return together.
-
-    A job holds its run through job.json, since a lock can outlive a dead node on a shared disk.
-    """
+def train(config: Config, stop: StopRequest, in_job: bool = False, lock: bool = True) -> Outcome:
+    """Start or resume a run. Every rank calls this, and all return together."""
     ranks = Ranks.join(config.device, timedelta(seconds=config.hang_seconds))
     run = RunFolder(config.run)
     with ExitStack() as held:
         inputs = ranks.on_main(lambda: open_inputs(config, ranks.count))
-        if not held_by_job:
+        if lock:
             ranks.on_main(lambda: held.enter_context(run.hold()))
         origin = ranks.on_main(lambda: starting_checkpoint(config, inputs))
-        about = {"total_steps": inputs.total_steps, "in_job": held_by_job}
+        about = {"total_steps": inputs.total_steps, "in_job": in_job}
         with _failures_recorded(run, ranks), tensor_float32(True):
             ranks.on_main(lambda: run.set_state("starting", **about))
-            outcome = _train(config, inputs, origin, ranks, stop)
+            outcome = _train(config, inputs, origin, ranks, stop, held)
         ranks.on_main(
             lambda: run.set_state("finished" if outcome.finished else "stopped", step=outcome.step)
         )
@@ -66,7 +63,12 @@ def train(config: Config, stop: StopRequest, held_by_job: bool = False) -> Outco
 
 
 def _train(
-    config: Config, inputs: Inputs, origin: Checkpoint | None, ranks: Ranks, stop: StopRequest
+    config: Config,
+    inputs: Inputs,
+    origin: Checkpoint | None,
+    ranks: Ranks,
+    stop: StopRequest,
+    held: ExitStack,
 ) -> Outcome:
     run, total = RunFolder(config.run), inputs.total_steps
     steps = range(origin.step if origin else 0, total)
@@ -99,15 +101,15 @@ def _train(
     batches = Batches(captions, config, ranks.index, ranks.count)
     stream = batches.stream(steps, loader_workers(config, ranks.device), ranks.device)
     train_on = accelerated(step, ranks)
-    with tracker.finishing(), bar("Training", total, steps.start) as shown:
+    held.enter_context(tracker.finishing())  # After the outcome is on disk: it can take a while.
+    with bar("Training", total, steps.start) as shown:
         sizes = config.batch_size, inputs.train.samples
         progress = Progress(run, tracker, shown, steps, *sizes, writes=ranks.is_main)
         loop = Loop(
             config, ranks, step, train_on, average, saver, review, progress, stop, steps.start
         )
         stop.work_to_save = True
-        # A fork must not depend on its parent, and `--steps 0` asks for the untrained model.
-        if (origin or total == 0) and not ranks.on_main(lambda: bool(run.checkpoints())):
+        if total == 0 and not origin:  # `--steps 0` asks for the untrained model.
             loop.save()
         finished = False
         try:

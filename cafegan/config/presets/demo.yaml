@@ -1,9 +1,10 @@
 # On top of `tiny`, when no data is given: shapes are learnt far sooner than photos.
-steps: 800
-sample_every: 100
+steps: 750
+sample_every: 150
 eval_every: 0
 eval_samples: 216
 loss:
-  penalty_weight: 30
+  penalty_weight: 10
 optim:
-  lr_g: 1e-3
+  lr_g: 6e-4
+  beta1: 0.5
