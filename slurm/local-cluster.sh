@@ -51,9 +51,9 @@ PreemptMode=REQUEUE
 ReturnToService=2
 KillWait=30
 SlurmdTimeout=20
-NodeName=DEFAULT NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000 $resources
-NodeName=node1 Port=17001
-NodeName=node2 Port=17002
+NodeName=DEFAULT CPUs=2 RealMemory=8000 $resources
+NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001
+NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=polite Nodes=ALL PriorityTier=1 GraceTime=30
 PartitionName=urgent Nodes=ALL PriorityTier=2
@@ -75,6 +75,7 @@ start() {
     while [ "$(readlink /proc/$keeper/ns/net)" = "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
     echo $keeper >"$dir/keeper.pid"
     readlink /proc/$keeper/ns/net >"$dir/namespace"
+    trap stop EXIT
     local enter="nsenter --net=/proc/$keeper/ns/net"
     for program in sbatch scancel scontrol sinfo squeue srun slurmd; do
         printf '#!/bin/bash\nSLURM_CONF=%q exec %s %s "$@"\n' \
@@ -93,11 +94,11 @@ start() {
     for _ in $(seq 150); do
         if [ "$("$dir/bin/sinfo" -h -p main -t idle -o %D)" = 2 ]; then
             printf 'Slurm is up. To use it: export PATH=%q:$PATH\n' "$dir/bin"
+            trap - EXIT
             return
         fi
         sleep 0.2
     done
-    stop
     echo "Slurm did not start. See the logs in $dir." >&2
     exit 1
 }

@@ -87,6 +87,6 @@ def copy_of(run, tmp_path):
     return Path(shutil.copytree(run, tmp_path / "copy"))
 
 
-def torchrun(ranks):
+def torchrun(ranks, *options):
     launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks
-    return *launcher, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"
+    return *launcher, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", *options, "--"

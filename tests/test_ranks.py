@@ -141,6 +141,6 @@ def test_few_and_uneven_shards_feed_four_ranks_and_their_workers(tmp_path, per_s
 
 def test_two_ranks_give_one_ranks_scores(trained, shapes, capsys):
     flags = "evaluate", trained, "--data", shapes, "--samples", 19, "--json"
-    shared = json.loads(launch(*torchrun(2), "-m", "cafegan", *flags).stdout)
+    shared = json.loads(launch(*torchrun(2, "-m"), "cafegan", *flags).stdout)
     assert command(*flags) == 0
     assert shared["metrics"] == pytest.approx(json.loads(capsys.readouterr().out)["metrics"], 1e-4)
