@@ -69,7 +69,8 @@ class Job:
 
     @property
     def log(self):
-        return Path(status_of(self.run).log).read_text()
+        path = Path(status_of(self.run).log)
+        return path.read_text() if path.exists() else ""
 
     def rank(self, number):
         pid = re.findall(rf"Rank {number} of \d+: process (\d+)", self.log)[-1]
@@ -135,6 +136,19 @@ def test_a_job_outlives_a_killed_or_frozen_rank(slurm, tmp_path, shapes, rank, f
     assert not victim.is_running()
     assert int(re.findall(r"steps (\d+) to", job.log)[-1]) >= 10
     job.assert_same_as_undisturbed(tmp_path)
+
+
+@long
+def test_a_lone_frozen_rank_is_replaced_and_a_slow_save_outlasts_scancel(slurm, tmp_path, shapes):
+    slow = "--ema.calibration-samples", 8192
+    job = Job(tmp_path / "run", shapes, *ENDLESS, *slow, "--nodes", 1, "--hang-seconds", 10)
+    job.reach(2)
+    victim = job.rank(0)
+    victim.suspend()
+    wait_until(lambda: "The ranks hung" in job.log, every=0.5)
+    wait_until(lambda: not victim.is_running(), seconds=10)
+    job.cancel_once_it_trains_again()
+    assert every_line_once(job.run, final_bytes(job.run)[0])
 
 
 @long

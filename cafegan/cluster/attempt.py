@@ -97,11 +97,11 @@ class Attempt:
                 process.send_signal(number)
 
     def _kill(self) -> None:
-        # srun answers SIGTERM by killing its tasks. Killing srun itself would orphan them.
-        self._signal(signal.SIGKILL if self.local else signal.SIGTERM)
+        # srun kills its tasks at its second SIGTERM. Killing srun itself would orphan them.
         deadline = time.monotonic() + SECONDS_TO_DIE
         while time.monotonic() < deadline and any(p.poll() is None for p in self._processes):
-            self._relay(timeout=0.2)
+            self._signal(signal.SIGKILL if self.local else signal.SIGTERM)
+            self._relay(timeout=0.5)
         self._signal(signal.SIGKILL)
 
 

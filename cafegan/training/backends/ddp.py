@@ -1,5 +1,6 @@
 """One process, or many through Accelerate's DDP."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -31,6 +32,8 @@ class DdpLearner(Learner):
         super().__init__(network, rate, config, ranks)
         self.caller: nn.Module = _Caller(network)
         if ranks.accelerator is not None:
+            # Accelerate does not yet know the name that replaces it.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             self.caller = ranks.accelerator.prepare_model(self.caller, device_placement=False)
         # Each network has its own scaler: D's gradients and G's overflow at different scales.
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.precision == "fp16")
