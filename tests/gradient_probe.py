@@ -13,6 +13,7 @@ from benchmarks.pair import Pair, configure
 from cafegan.data.loader import Batch
 from cafegan.data.order import rank_slots
 from cafegan.ranks import Ranks
+from cafegan.training.acceleration import compile_step
 from cafegan.training.step import Step
 
 SETTINGS = {
@@ -25,6 +26,7 @@ SETTINGS = {
 }
 BACKENDS = {
     "ddp": {},
+    "compiled": {"compile": True},
     "zero1": {"backend": "deepspeed", "zero_stage": 1},
     "zero2": {"backend": "deepspeed", "zero_stage": 2},
 }
@@ -35,6 +37,8 @@ def gradients(ranks, backend, micro_batches):
     pair = Pair(configure("cafegan", "tiny", 8, **settings))
     slots = rank_slots(8, micro_batches, ranks.index, ranks.count)
     step = Step(pair.networks(), pair.config, ranks)
+    if pair.config.compile:
+        compile_step(step, backend="aot_eager")
     step(Batch(*(part[slots] for part in pair.batch)))
     return {
         f"{prefix}/{name}": value.contiguous()

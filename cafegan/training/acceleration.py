@@ -16,11 +16,13 @@ STEPS_BEFORE_RECORDING = 3
 def accelerated(step: Step, ranks: Ranks) -> Callable[[Batch], Terms]:
     if step.config.compile and _can_compile(ranks.device):
         say("Compiling the step. The first time takes a minute or two.")
+        torch._dynamo.config.suppress_errors = True  # A block that will not compile runs as it is.
         compile_step(step)
     if ranks.device.type != "cuda":
         return step
     torch.backends.cudnn.benchmark = True
-    records = ranks.count == 1 and step.config.backend == "ddp"
+    # Ranks exchange messages within a step, and fp16's loss scalers keep state on the CPU.
+    records = ranks.count == 1 and step.config.backend == "ddp" and step.config.precision != "fp16"
     return Replay(step) if records else step
 
 
@@ -47,27 +49,40 @@ def _can_compile(device: torch.device) -> bool:
 class Replay:
     """The step is thousands of small kernels. Record their launches once, then replay them."""
 
-    def __init__(self, step: Callable[[Batch], Terms]) -> None:
+    def __init__(self, step: Step) -> None:
         self._step = step
         self._calls = 0
         self._stream = torch.cuda.Stream()
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, batch: Batch) -> Terms:
         self._calls += 1
         if self._calls <= STEPS_BEFORE_RECORDING:
             return self._warm_up(batch)
         if self._calls == STEPS_BEFORE_RECORDING + 1:
-            self._batch = Batch(*(part.clone() for part in batch))
-            # Other threads may use the GPU meanwhile, to pin batches or to save.
-            with torch.cuda.graph(
-                self._graph, stream=self._stream, capture_error_mode="thread_local"
-            ):
-                self._terms = self._step(self._batch)
+            self._record(batch)
+        if self._graph is None:
+            return self._step(batch)
         for recorded, part in zip(self._batch, batch, strict=True):
             recorded.copy_(part)
         self._graph.replay()
         return self._terms
+
+    def _record(self, batch: Batch) -> None:
+        """Recording computes nothing, so a failure leaves the weights as they were."""
+        graph, self._batch = torch.cuda.CUDAGraph(), Batch(*(part.clone() for part in batch))
+        try:
+            # The loader's thread pins batches meanwhile.
+            recording = torch.cuda.graph(
+                graph, None, self._stream, capture_error_mode="thread_local"
+            )
+            with torch.cuda.stream(self._stream), recording:
+                self._terms = self._step(self._batch)
+            self._graph = graph
+        except RuntimeError as error:
+            say(f"The step runs without a CUDA graph: {str(error).splitlines()[0]}")
+            for learner in (self._step.g, self._step.d):
+                learner.network.zero_grad()
 
     def _warm_up(self, batch: Batch) -> Terms:
         """A real step, in which kernels are compiled and chosen and Adam makes its state."""
