@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--recipes", nargs="*", default=["galip", "cafegan"])
     parser.add_argument("--size", default="paper")
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--skip-saving", action="store_true")
     arguments = parser.parse_args()
 

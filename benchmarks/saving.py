@@ -24,6 +24,7 @@ def time_saving(size: str) -> dict[str, float]:
         _quietly("prepare", "shapes", "--train-samples", 54, "--out", data).wait()
         flags = ["--size", size, "--batch-size", 2, "--steps", 2 * LATE_STEP, "--log-every", 1]
         flags += ["--data", data, "--run", run.path, "--wandb.mode", "disabled", "--eval-every", 0]
+        flags += ["--sample-every", 0]
 
         process = _quietly("train", *flags, "--checkpoint-every", 3)
         _wait(lambda: len(run.log.rows()) >= 4, process)

@@ -132,8 +132,8 @@ class EmaConfig(Section):
     """Half-life of the averaged generator, in samples. 0 turns averaging off."""
     ramp: PositiveFloat = 0.05
     """The half-life never exceeds this share of the samples seen."""
-    calibration_samples: PositiveInt = 64
-    """Captions on which the averaged generator's batch statistics are measured."""
+    calibration_samples: PositiveInt | None = None
+    """Captions on which the average's batch statistics are measured: 256 on CUDA, else 48."""
 
 
 class WandbConfig(Section):

@@ -1,6 +1,7 @@
 """The moving average of the generator, which is what gets sampled, scored and exported."""
 
 from collections.abc import Mapping
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -25,11 +26,13 @@ class Average:
         self.generator = generator.requires_grad_(False)
         self.config = config
         self._weights: list[Tensor] = list(generator.parameters())
-        count = -(-config.ema.calibration_samples // CALIBRATION_BATCH) * CALIBRATION_BATCH
+        device = self._weights[0].device
+        # A save waits for these, and a preempted job has only seconds in which to save.
+        wanted = config.ema.calibration_samples or (256 if device.type == "cuda" else 48)
+        count = ceil(wanted / CALIBRATION_BATCH) * CALIBRATION_BATCH
         noise_width = config.model.generator.noise_width
         prompts = fixed_prompts(captions.index.caption_counts, count, noise_width, config.seed)
         inputs = prompts.noise, captions.embeddings(prompts.samples, prompts.captions)
-        device = self._weights[0].device
         noise, text = (torch.from_numpy(x).to(device).split(CALIBRATION_BATCH) for x in inputs)
         self._calibration_batches = list(zip(noise, text, strict=True))
 

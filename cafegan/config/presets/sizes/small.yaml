@@ -19,4 +19,3 @@ optim:
   lr_g: 2e-4
 ema:
   half_life: 10000
-  calibration_samples: 128
