@@ -37,10 +37,12 @@ class JobRecord:
         File locks are unreliable on shared filesystems, and a waiting job holds none.
         """
         job = self.read()
+        if job.get("ended"):  # Its id may since have gone to another job.
+            return None
         if "slurm_id" in job and slurm.installed():
             state = slurm.job_state(job["slurm_id"])
             return None if state in slurm.ENDED else state
-        if "slurm_id" in job or "ended" in job or job.get("host") != socket.gethostname():
+        if "slurm_id" in job or job.get("host") != socket.gethostname():
             return None
         try:
             process = psutil.Process(job["pid"])

@@ -79,7 +79,7 @@ def status_of(path: Path) -> Status:
 def _job_state(
     own: dict[str, Any], job: dict[str, Any], live: str | None
 ) -> tuple[str, str | None]:
-    if "ended" in job:
+    if job.get("ended"):
         return job["ended"], job["cause"] if job["ended"] == "failed" else None
     if live:
         if live == "RUNNING":

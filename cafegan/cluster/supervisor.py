@@ -84,7 +84,7 @@ class Supervisor:
             self._give_up(f"Gave up after {self.max_restarts} restart(s) without progress. {cause}")
         restarts = job.get("restarts", -1) + 1
         counts = {"saved_step": saved, "fruitless_starts": fruitless, "restarts": restarts}
-        self.record.update(**counts, cause=job.get("cause") if fruitless else None)
+        self.record.update(**counts, ended=None, cause=job.get("cause") if fruitless else None)
         if restarts:
             say(f"Restart {restarts}, from step {saved}.")
         return int(fruitless)

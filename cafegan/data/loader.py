@@ -69,6 +69,7 @@ class Batches(Dataset[Batch]):
             sampler=steps,
             num_workers=workers,
             pin_memory=device.type == "cuda",
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             worker_init_fn=_leave_signals_to_the_trainer,
         )
         # Workers are born with the signals blocked, so that none can arrive before they are ready.
