@@ -14,7 +14,16 @@ import platformdirs
 
 from cafegan.errors import UserError
 
-FORMAT_VERSIONS = {"dataset": 1, "run": 1, "job": 1, "checkpoint": 1, "model": 1}
+FORMAT_VERSIONS = {
+    "dataset": 1,
+    "run": 1,
+    "job": 1,
+    "checkpoint": 1,
+    "model": 1,
+    "evaluation": 1,
+    "study": 1,
+    "sweep": 1,
+}
 PARTIAL = ".partial"
 
 

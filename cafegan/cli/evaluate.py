@@ -3,7 +3,6 @@
 import json
 from argparse import Namespace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from cafegan.cli.arguments import Parser, add_device, add_model, at_least
@@ -14,7 +13,7 @@ from cafegan.inference.stored import find_model
 
 def add_arguments(parser: Parser) -> None:
     add_model(parser)
-    parser.add_argument("--data", type=Path, required=True, help="a prepared dataset")
+    parser.add_argument("--data", required=True, help="a prepared dataset")
     parser.add_argument(
         "--metrics",
         nargs="+",
@@ -22,7 +21,7 @@ def add_arguments(parser: Parser) -> None:
         choices=METRICS,
         default=DEFAULT_METRICS,
         metavar="NAME",
-        help="; ".join(f"{name}: {meaning}" for name, meaning in METRICS.items()),
+        help="; ".join(f"{name}: {metric.meaning}" for name, metric in METRICS.items()),
     )
     parser.add_argument(
         "--samples", type=at_least(2), help="pictures to generate [the run's --eval-samples]"

@@ -1,22 +1,24 @@
 """The `cafegan` command."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from pkgutil import iter_modules
 
-from cafegan import __version__
+from cafegan import __version__, cli
 from cafegan.allocator import keep_freed_memory
-from cafegan.cli import demo, evaluate, export, prepare, sample, status, submit, supervise, train
 from cafegan.cli.arguments import Parser
 from cafegan.errors import exit_status_of
-
-COMMANDS = (demo, prepare, train, sample, evaluate, export, submit, status, supervise)
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="cafegan", description="Train and use text-to-image GANs.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        name = command.__name__.rpartition(".")[2]
+    for module in iter_modules(cli.__path__):
+        command = import_module(f"{cli.__name__}.{module.name}")
+        if not hasattr(command, "add_arguments"):
+            continue
+        name = module.name.rstrip("_")  # `import` is a keyword.
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(command=command.run)
         command.add_arguments(subparser)

@@ -1,10 +1,19 @@
 """The names of the metrics."""
 
+from typing import Literal, NamedTuple
+
+
+class Metric(NamedTuple):
+    meaning: str
+    better: Literal["lower", "higher"] | None
+    decimals: int
+
+
 METRICS = {
-    "fid-galip": "FID with the network and the scaling of the GALIP and DF-GAN papers",
-    "clipsim": "mean cosine between CLIP's embeddings of a picture and of its caption",
-    "clipsim-galip": "the same, through GALIP's washed-out CLIP input",
-    "clipsim-shuffled": "clipsim against other pictures' captions: the level of chance",
+    "fid-galip": Metric("FID with the network and scaling of GALIP and DF-GAN", "lower", 2),
+    "clipsim": Metric("mean cosine between CLIP's embeddings of picture and caption", "higher", 4),
+    "clipsim-galip": Metric("the same, through GALIP's washed-out CLIP input", "higher", 4),
+    "clipsim-shuffled": Metric("clipsim against other captions: the level of chance", None, 4),
 }
 DEFAULT_METRICS = ("fid-galip", "clipsim")
 PUBLISHED_SAMPLES = 30_000

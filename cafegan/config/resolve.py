@@ -5,6 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
+from cafegan.config.data import location_name
 from cafegan.config.schema import EXPERIMENT, Config
 from cafegan.config.settings import FIELDS, Settings, flag, flatten, nest, read_settings
 from cafegan.errors import UserError, unknown
@@ -36,7 +37,7 @@ def with_presets(chosen: Settings) -> Settings:
     size = chosen.get("size") or ("paper" if data else "tiny")
     layers = [_preset("recipe", recipe), _preset("size", size)]
     if data:
-        run = Path("runs") / f"{Path(str(data)).resolve().name}-{recipe}-{size}"
+        run = Path("runs") / f"{location_name(data)}-{recipe}-{size}"
     elif size == "tiny":
         run = DEMO_RUN if recipe == "cafegan" else Path(f"{DEMO_RUN}-{recipe}")
         layers.append(read_settings(PRESETS / "demo.yaml"))

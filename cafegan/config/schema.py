@@ -16,6 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from cafegan.config.data import DataLocation
+
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -150,9 +152,9 @@ class Config(Section):
     """Which model to train: cafegan or galip."""
     size: str = "paper"
     """paper, small or tiny. With no --data the default is tiny."""
-    data: AbsolutePath | None = None
+    data: DataLocation | None = None
     """A prepared dataset. `none` trains on generated shapes."""
-    eval_data: AbsolutePath | None = None
+    eval_data: DataLocation | None = None
     """A prepared dataset whose test split is scored in place of --data's."""
     run: AbsolutePath
     """The run's folder. The default is under runs/, named after the data, recipe and size."""

@@ -55,7 +55,8 @@ class Dataset:
     manifest: Manifest
 
     @classmethod
-    def open(cls, folder: Path) -> "Dataset":
+    def open(cls, location: str | Path) -> "Dataset":
+        folder = Path(location)
         if not (folder / MANIFEST).is_file():
             problem = f"has no {MANIFEST}" if folder.exists() else "does not exist"
             raise UserError(

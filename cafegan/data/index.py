@@ -14,7 +14,7 @@ from cafegan.data.dataset import Shard, Split
 from cafegan.errors import UserError
 from cafegan.storage import atomic, cache_path, file_hash
 
-ROW = np.dtype([("image", "<i8", 2), ("record", "<i8", 2), ("captions", "<i4")])
+ROW = np.dtype([("image", "<i8", 2), ("record", "<i8", 2), ("captions", "<i4"), ("photo", "<u8")])
 CURE = "Copy it again, or run the same `cafegan prepare` to restore it."
 
 
@@ -33,6 +33,8 @@ class Index:
             [_rows(split.folder, shard) for shard in track(split.shards, "Indexing shards")]
         )
         self.caption_counts: NDArray[np.int32] = self._rows["captions"]
+        self.photo_ids: NDArray[np.uint64] = self._rows["photo"]
+        """The first 8 bytes of each source photo's SHA-256."""
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -79,12 +81,13 @@ def _rows(folder: Path, shard: Shard) -> NDArray[Any]:
     return rows
 
 
-def _scan(path: Path) -> Iterator[tuple[tuple[int, int], tuple[int, int], int]]:
+def _scan(path: Path) -> Iterator[tuple[tuple[int, int], tuple[int, int], int, int]]:
     with tarfile.open(path, "r:") as tar, path.open("rb") as file:
         spans = {member.name: (member.offset_data, member.size) for member in tar}
         for name, (offset, size) in spans.items():
             key, _, extension = name.partition(".")
             if extension == "json":
                 file.seek(offset)
-                captions = json.loads(file.read(size))["captions"]
-                yield spans[f"{key}.jpg"], (offset, size), len(captions)
+                record = json.loads(file.read(size))
+                photo = int(record["photo_sha256"][:16], 16)
+                yield spans[f"{key}.jpg"], (offset, size), len(record["captions"]), photo

@@ -51,6 +51,14 @@ class RunFolder:
         return self.path / "samples"
 
     @property
+    def evaluation_folder(self) -> Path:
+        return self.path / "evaluations"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def shapes_folder(self) -> Path:
         return self.path / "shapes"
 

@@ -75,6 +75,8 @@ def _draw(name: str, scene: Scene) -> bytes:
     chance = random.Random(name)
     radius = chance.uniform(0.24, 0.28) * STORED_SIDE
     x, y = (chance.uniform(0.49, 0.51) * STORED_SIDE for _ in "xy")
+    # Even columns for training and odd ones for testing, so that no picture is in both.
+    x = 2 * round(x / 2) + name.startswith("test")
     image = Image.new("RGB", (STORED_SIDE, STORED_SIDE), BACKGROUNDS[scene.background])
     pen, colour = ImageDraw.Draw(image), COLOURS[scene.colour]
     if scene.shape == "circle":

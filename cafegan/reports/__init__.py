@@ -1,0 +1,1 @@
+"""Pages for people: the report on runs, and the forced-choice study."""
