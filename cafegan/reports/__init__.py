@@ -1,1 +1,1 @@
-"""Pages for people: the report on runs, and the forced-choice study."""
+"""Pages and tables about runs, and the human study."""

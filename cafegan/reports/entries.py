@@ -1,0 +1,54 @@
+"""What a report knows of one run."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from cafegan.config.resolve import validate
+from cafegan.config.settings import Settings, flatten, read_settings
+from cafegan.errors import UserError
+from cafegan.runs.folder import RunFolder
+from cafegan.runs.scores import Score, final_scores
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    run: RunFolder
+    state: str
+    cause: str | None = None
+    step: int = 0
+    total_steps: int | None = None
+    settings: Settings = field(default_factory=dict)
+    """Empty if the run failed before it wrote them."""
+    data_fingerprint: str | None = None
+    scores: dict[str, Score] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, run: RunFolder, name: str) -> Self:
+        """A damaged run is shown as such, and does not cost the report of the others."""
+        if not run.exists():
+            return cls(name, run, "not started")
+        try:
+            own, saved = run.state(), run.checkpoints()
+            config = validate(read_settings(run.config_file)) if run.config_file.exists() else None
+            return cls(
+                name=name,
+                run=run,
+                state=own["state"],
+                cause=own.get("cause"),
+                step=max(own.get("step", 0), saved[-1].step if saved else 0),
+                total_steps=own.get("total_steps"),
+                settings=flatten(config.model_dump(mode="json")) if config else {},
+                data_fingerprint=saved[-1].manifest["data"] if saved else None,
+                scores=final_scores(run),
+            )
+        except UserError as error:
+            return cls(name, run, "unreadable", str(error))
+
+    @property
+    def seed(self) -> int | None:
+        return self.settings.get("seed")
+
+    @property
+    def standing(self) -> str:
+        return "unscored" if self.state == "finished" and not self.scores else self.state

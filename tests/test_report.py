@@ -1,0 +1,294 @@
+"""`report`, mostly on run folders that are written without training."""
+
+import csv
+import io
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import time
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from browsing import chromium
+from helpers import command, copy_of, refusal, wait_until
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from PIL import Image
+from selenium.webdriver import Keys
+
+from cafegan.config.resolve import resolve
+from cafegan.reports.charts import Axis, Chart, Line
+from cafegan.reports.curves import read_curves
+from cafegan.reports.frames import frames_of
+from cafegan.reports.names import plain
+from cafegan.reports.page import refresh
+from cafegan.reports.sheets import Cell, Sheet
+from cafegan.runs.checkpoints import TENSOR_FILES, checkpoint_name, seal
+from cafegan.runs.folder import RunFolder
+from cafegan.runs.log import MetricsLog
+from cafegan.runs.scores import record_evaluation
+
+TERMS = ["loss/d", "loss/g", "hinge/real", "hinge/fake", "hinge/mismatched", "loss/penalty"]
+TERMS += ["similarity", "samples_per_second", "time/data", "time/step", "time/checkpoint"]
+HOSTILE = "=1+1 <script>document.title='ran'<!-- <img src=x> | *a* & 50%_$x$"
+
+
+def made_run(path, fid=None, state="finished", steps=10, content="a" * 64, **settings):
+    config = resolve({"run": path, "data": "birds", "steps": steps, "precision": "bf16"} | settings)
+    run = RunFolder(path)
+    run.create()
+    run.write_config(config)
+    run.set_state(state, step=steps, total_steps=steps)
+    folder = run.checkpoint_folder / checkpoint_name(steps)
+    folder.mkdir(parents=True)
+    for name in TENSOR_FILES:
+        (folder / name).touch()
+    seal(folder, steps, config, content)
+    if fid is not None:
+        score(run, "fid-galip", fid)
+    return run
+
+
+def score(run, name, value, samples=30_000, crop_size=256):
+    real = {"split": "test", "content": "b" * 64, "crop_size": crop_size}
+    protocol = {"network": "inception", "samples": samples, "seed": 0, "real": real}
+    result = {"metrics": {name: value}, "protocols": {name: protocol}, "notes": []}
+    record_evaluation(run, result | {"step": run.checkpoints()[-1].step, "samples": samples})
+
+
+def give_history(run, lines, grids, side=1368):
+    chance = np.random.default_rng(lines)
+    with run.log.path.open("w") as file:
+        for step, values in enumerate(chance.random((lines, len(TERMS))).tolist(), start=1):
+            scored = {"fid-galip": 1e4 / step} if step % 997 == 0 else {}
+            file.write(
+                json.dumps({"step": step, **dict(zip(TERMS, values, strict=True)), **scored})
+            )
+            file.write("\n")
+    run.sample_folder.mkdir()
+    first = run.sample_folder / f"{checkpoint_name(1)}.png"
+    blotches = Image.fromarray(chance.integers(256, size=(48, 64, 3), dtype=np.uint8))
+    blotches.resize((side, side * 3 // 4)).save(first, compress_level=1)
+    for step in range(2, grids + 1):
+        os.link(first, run.sample_folder / f"{checkpoint_name(step)}.png")
+
+
+@pytest.fixture
+def report(tmp_path, capsys):
+    """Gives the printed table's rows by their labels, and its notes."""
+
+    def write(*runs):
+        outs = [word for end in ("html", "csv") for word in ("--out", tmp_path / f"out.{end}")]
+        assert command("report", *(run.path for run in runs), *outs) == 0
+        table, _, notes = capsys.readouterr().out.partition("\n\n")
+        lines = [re.split(r"\s{2,}", line) for line in table.splitlines()]
+        return {line[0]: line[1:] for line in lines}, notes
+
+    return write
+
+
+def test_seeds_form_a_row_with_their_mean_and_deviation(tmp_path, report):
+    values = {"cafegan": [10.0, 12.5, 17.0], "galip": [20.0, 21.0]}
+    runs = [
+        made_run(tmp_path / f"{recipe}{seed}", fid, recipe=recipe, seed=seed, workers=seed)
+        for recipe, fids in values.items()
+        for seed, fid in enumerate(fids)
+    ]
+    assert report(*runs, runs[0])[0] == {
+        "model": ["runs", "fid-galip ↓"],
+        "cafegan": ["3 finished", "13.17 ± 3.55"],
+        "galip": ["2 finished", "20.50 ± 0.71"],
+    }
+    for line in csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text())):
+        assert float(line["mean"]) == pytest.approx(np.mean(values[line["model"]]))
+        assert float(line["std"]) == pytest.approx(np.std(values[line["model"]], ddof=1))
+        assert json.loads(line["protocol"])["samples"] == 30_000
+    page = (tmp_path / "out.html").read_text()
+    assert "<b>13.17 ± 3.55</b>" in page and "<b>20.50" not in page
+
+
+def test_rows_are_named_by_what_differs_beyond_their_recipes(tmp_path, report):
+    faster = made_run(tmp_path / "b", recipe="galip", **{"optim.lr_g": 3e-4})
+    rows, _ = report(made_run(tmp_path / "a"), faster)
+    assert list(rows)[1:] == ["cafegan, optim.lr-g=0.0001", "galip, optim.lr-g=0.0003"]
+
+
+def test_data_counts_by_its_content_and_not_its_place(tmp_path, report):
+    moved = made_run(tmp_path / "b", seed=1, data="elsewhere")
+    changed = made_run(tmp_path / "c", seed=2, content="c" * 64)
+    rows, _ = report(made_run(tmp_path / "a"), moved, changed)
+    assert (rows["data=birds"], rows["data=birds (2)"]) == (["2 unscored"], ["1 unscored"])
+
+
+def test_scores_of_different_protocols_are_kept_apart(tmp_path, report):
+    runs = [made_run(tmp_path / str(seed), 10.0 + seed, seed=seed) for seed in range(3)]
+    score(runs[2], "fid-galip", 90.0, samples=500)
+    rows, notes = report(*runs)
+    assert rows["model"] == ["runs", "fid-galip (1) ↓", "fid-galip (2) ↓"]
+    assert rows["cafegan"] == ["3 finished", "10.50 ± 0.71 (n=2)", "90.00 (n=1)"]
+    assert "fid-galip (2) has samples 500. Do not compare" in notes
+
+
+def test_a_different_crop_size_gets_a_note(tmp_path, report):
+    other = made_run(tmp_path / "b", recipe="galip")
+    score(other, "fid-galip", 5.0, crop_size=224)
+    rows, notes = report(made_run(tmp_path / "a", 7.0), other)
+    assert (rows["cafegan"][1:], rows["galip"][1:]) == (["7.00"], ["5.00"])
+    assert "256 px for cafegan; 224 px for galip" in notes
+
+
+def test_only_finished_runs_count_and_the_others_say_why(tmp_path, report):
+    states = "finished", "finished", "failed", "stopped", "running", "created", "finished"
+    fids = 10.0, None, 99.0, 99.0, 99.0, None, 99.0
+    runs = [
+        made_run(tmp_path / f"r{n}", fid, state, seed=n % 6)
+        for n, (state, fid) in enumerate(zip(states, fids, strict=True))
+    ]
+    runs[2].set_state("failed", cause="It diverged.")
+    runs[4].set_state("running", pid=2**22 + 1)  # No process has this id.
+    runs[5].checkpoints()[0].delete()
+    runs[5].write_config(resolve({"run": runs[5].path, "data": "birds", "steps": 10, "seed": 5}))
+    damaged = made_run(tmp_path / "damaged", 1.0)
+    damaged.state_file.write_text("{")
+    rows, notes = report(*runs, damaged)
+    standings = "2 finished, 1 unscored, 2 failed, 1 stopped, 1 created"
+    assert rows["cafegan"] == [standings, "10.00 (n=1)"]
+    assert rows["damaged"] == ["1 unreadable", "n/a"]
+    assert "have the seed 0. Only the first counts" in notes
+    page = (tmp_path / "out.html").read_text()
+    assert "r2: It diverged." in page and "r4: Its process was killed" in page
+
+
+def test_a_score_that_is_not_a_number_is_shown_and_never_wins(tmp_path, report):
+    runs = [made_run(tmp_path / str(n), fid, seed=n) for n, fid in enumerate([math.nan, 3.0])]
+    assert report(*runs, made_run(tmp_path / "g", 5.0, recipe="galip"))[0]["cafegan"][1] == "nan"
+    assert "<b>nan" not in (tmp_path / "out.html").read_text()
+
+
+def test_mistakes_are_refused_and_nobodys_file_is_overwritten(tmp_path, capsys):
+    run = made_run(tmp_path / "run", 1.0).path
+    assert "is not a run" in refusal(capsys, "report", tmp_path, "--out", tmp_path / "a.html")
+    assert ".html, .md, .csv, .tex" in refusal(capsys, "report", run, "--out", tmp_path / "a.pdf")
+    for suffix in (".html", ".md", ".csv", ".tex"):
+        ours, theirs = tmp_path / f"ours{suffix}", tmp_path / f"paper{suffix}"
+        theirs.write_text("Years of work")
+        assert "not from this command" in refusal(capsys, "report", run, "--out", theirs)
+        assert theirs.read_text() == "Years of work"
+        assert command("report", run, "--out", ours) == command("report", run, "--out", ours) == 0
+
+
+texts = st.text(min_size=1) | st.text("\\|*_`[]()<>&#$%^~{}=+-@!;,\"' \na", min_size=1)
+
+
+@given(texts | st.just(HOSTILE))
+def test_any_text_stays_text_in_every_format(text):
+    sheet = Sheet(["name"], [[Cell(text)]], records=[{"name": text, "number": -1.5}])
+    shown = plain(text)
+
+    html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(sheet.markdown())
+    (cell,) = ElementTree.fromstring(re.search("(?s)<table>.*</table>", html)[0]).iter("td")
+    assert (cell.text or "", len(cell)) == (shown, 0)
+
+    name, number = list(csv.reader(io.StringIO(sheet.csv())))[1]
+    assert name in (shown, f"'{shown}") and not name.startswith(tuple("=+-@\t\r"))
+    assert number == "-1.5"
+
+    line = sheet.latex().splitlines()[5].removesuffix(r" \\")
+    commands = r"\\[&%$#_{}]|\\text[a-z]+\{\}|\{[\[*]?\}|\$\\(pm|uparrow|downarrow)\$"
+    assert not set(re.sub(commands, "", line)) & set("\\&%$#_{}~^<>|[*")
+
+
+@given(st.integers(0, 400), st.integers(1, 60), st.booleans())
+def test_a_thinned_curve_lies_on_the_log(tmp_path_factory, lines, points, cut_short):
+    log = MetricsLog(tmp_path_factory.getbasetemp() / "thinned.jsonl")
+    rows = [{"step": s, "y": 3 * s} | ({"rare": -s} if s % 37 == 1 else {}) for s in range(lines)]
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    log.path.write_text(text + '{"step": 999, "y' * cut_short)
+    curves = read_curves(log, points, ["rare"])
+    steps = [step for step, _ in curves.get("y", [])]
+    assert steps == sorted(set(steps)) and min(lines, points) / 2 <= len(steps) <= points + 1
+    assert all(value == pytest.approx(3 * step) for step, value in curves.get("y", []))
+    assert cut_short or not lines or steps[-1] == lines - 1
+    rare = [(s, -s) for s in range(1, lines, 37)]
+    if len(rare) <= points:
+        assert curves.get("rare", []) == rare
+    assert curves.get("rare", [])[-1:] == rare[-1:]
+
+
+@given(*[st.floats(-1e30, 1e30)] * 2)
+def test_an_axis_covers_its_values_with_a_few_ticks(a, b):
+    axis = Axis.over(min(a, b), max(a, b))
+    assert 2 <= len(axis.ticks) <= 8
+    assert all(-1e-6 <= axis.share(value) <= 1 + 1e-6 for value in (a, b))
+
+
+def test_one_spike_does_not_flatten_a_chart_and_is_owned_up_to():
+    curve = [(step, 1e6 if step == 50 else step / 100) for step in range(100)]
+    chart = Chart.of("loss", [Line(0, "run", curve)])
+    assert chart.y.high == 1 and "1e+06" in chart.remarks[0]
+
+
+def test_a_long_run_has_a_small_page_that_is_quick_to_refresh(tmp_path):
+    run = made_run(tmp_path / "run", 1.0, steps=50_000)
+    give_history(run, lines=50_000, grids=1000)
+    (run.sample_folder / f"{checkpoint_name(1001)}.png").write_text("cut short")
+    steps = [frame.step for frame in frames_of(run, 10)]
+    assert steps == list(range(1, 1001, 128))
+    started = time.process_time()
+    refresh(run)
+    assert time.process_time() - started < 1
+    assert run.report_file.stat().st_size < 4e6
+    assert len(read_curves(run.log, 240, ["fid-galip"])["fid-galip"]) == 50_000 // 997
+
+
+def test_many_runs_have_a_small_page(tmp_path, report):
+    runs = [made_run(tmp_path / str(n), 1.0, seed=n % 3, batch_size=2 + n // 3) for n in range(24)]
+    for run in runs:
+        give_history(run, lines=400, grids=40, side=200)
+    assert len(report(*runs)[0]) == 1 + 8
+    page = (tmp_path / "out.html").read_text()
+    assert 16 <= page.count("<img") <= 32
+    assert len(re.sub('src="[^"]*"', "", page)) < 500_000
+
+
+def test_a_trained_run_gets_its_page_without_torch(trained, tmp_path):
+    run = copy_of(trained, tmp_path)
+    script = "import sys, pathlib; from cafegan.reports.page import RunFolder, refresh;"
+    script += "refresh(RunFolder(pathlib.Path(sys.argv[1]))); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, run], check=True)
+    page = (run / "report.html").read_text()
+    assert re.findall(r'<img data-step="(\d+)"', page) == ["4", "6"]
+    assert "loss/d by step" in page and "1 unscored" in page
+
+
+def test_the_page_works_in_a_browser(tmp_path, report):
+    runs = made_run(tmp_path / HOSTILE, 1.0, data=HOSTILE), made_run(tmp_path / "b", content="c")
+    for run in runs:
+        give_history(run, lines=1000, grids=3, side=200)
+    report(*runs)
+    with chromium(tmp_path / "downloads") as browser:
+        browser.get((tmp_path / "out.html").as_uri())
+        assert browser.title == "2 runs"
+        assert browser.texts("#runs td")[:2] == [HOSTILE, f"data={HOSTILE}"]
+
+        picture = ".films [data-row='1'] img:not([hidden])"
+        assert browser.one(picture).get_attribute("data-step") == "3"
+        browser.one("#time").send_keys(Keys.LEFT)
+        assert browser.one(picture).get_attribute("data-step") == "2"
+        assert browser.one(picture).get_property("naturalWidth") == 200
+
+        curve = browser.one(".charts [data-row='1']")
+        assert curve.is_displayed()
+        browser.one(".legend input[value='1']").click()
+        assert not curve.is_displayed()
+
+        browser.one("summary").click()
+        browser.one("a[download='table.csv']").click()
+        saved, written = tmp_path / "downloads/table.csv", (tmp_path / "out.csv").read_text()
+        wait_until(lambda: saved.exists() and saved.read_text() == written, seconds=20)
+        browser.assert_quiet()
