@@ -3,9 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # DeepSpeed runs on Linux alone. Elsewhere its tests skip.
 ifeq ($(shell uname),Linux)
-EXTRAS := dev,deepspeed
+EXTRAS := dev,detector,deepspeed
 else
-EXTRAS := dev
+EXTRAS := dev,detector
 endif
 
 .PHONY: demo test test-long lint bench gpu-check install

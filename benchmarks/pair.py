@@ -15,9 +15,9 @@ from cafegan.config.resolve import resolve
 from cafegan.config.schema import Config
 from cafegan.data.loader import Batch
 from cafegan.models.clip import Clip
+from cafegan.models.networks import Networks
 from cafegan.models.pixels import from_bytes
 from cafegan.ranks import Ranks
-from cafegan.training.networks import Networks
 from cafegan.training.step import Step
 
 CPU = torch.device("cpu")

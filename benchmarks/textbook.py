@@ -1,7 +1,7 @@
 """The models' equations in plain eager PyTorch, with none of the product's savings.
 
 This is the reference for both time and gradients. It starts from the product's weights, and does
-the work that the public GALIP code does: every CLIP pass whole and with gradients, captions
+the work that the public code does: every CLIP pass whole and with gradients, captions
 encoded at each step, each affine MLP on its own, and maps enlarged before anything acts on them.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from cafegan.config.schema import Config
 from cafegan.models.clip import Clip
-from cafegan.training.networks import Networks
+from cafegan.models.networks import Networks
 
 
 class Inputs(NamedTuple):
@@ -25,15 +25,19 @@ class Inputs(NamedTuple):
     noise: Tensor
 
 
+def mlps_in(name: str) -> int:
+    return 2 if ".fuses." in name else 4 if ".fuse" in name else 1
+
+
 class Weights:
-    """Copies of a network's parameters, with each stack of four affine MLPs taken apart."""
+    """Copies of a network's parameters, with each stack of affine MLPs taken apart."""
 
     def __init__(self, network: nn.Module) -> None:
         self.shapes = {name: p.shape for name, p in network.named_parameters()}
         self.pieces = {
             name: [
                 piece.clone(memory_format=torch.contiguous_format).requires_grad_()
-                for piece in parameter.detach().chunk(4 if ".fuse" in name else 1)
+                for piece in parameter.detach().chunk(mlps_in(name))
             ]
             for name, parameter in network.named_parameters()
         }
@@ -53,13 +57,13 @@ class Weights:
     def linear(self, name: str, x: Tensor) -> Tensor:
         return F.linear(x, self[f"{name}.weight"], self.get(f"{name}.bias"))
 
-    def conv(self, name: str, x: Tensor, padded: bool = True) -> Tensor:
+    def conv(self, name: str, x: Tensor, padded: bool = True, stride: int = 1) -> Tensor:
         """A convolution, or nothing where the model has no such layer."""
         weight = self.get(f"{name}.weight")
         if weight is None:
             return x
-        padding = weight.shape[-1] // 2 if padded else 0
-        return F.conv2d(x, weight, self.get(f"{name}.bias"), padding=padding)
+        padding = (weight.shape[-1] - 1) // 2 if padded else 0
+        return F.conv2d(x, weight, self.get(f"{name}.bias"), stride, padding)
 
 
 def leaky(x: Tensor) -> Tensor:
@@ -80,6 +84,7 @@ class Textbook:
     def __init__(self, networks: Networks, clip_model: nn.Module, config: Config) -> None:
         self.config, self.clip = config, clip_model
         self.g, self.d = Weights(networks.generator), Weights(networks.discriminator)
+        self.on_pixels = config.model.discriminator.reads == "pixels"
         self.device = self.g.all()[0].device
         betas = config.optim.beta1, config.optim.beta2
         self.adam_g = torch.optim.Adam(self.g.all(), config.optim.lr_g, betas)
@@ -98,12 +103,14 @@ class Textbook:
             with torch.no_grad():
                 text = self.clip.encode_text(inputs.tokens).to(inputs.noise.dtype)
             text.requires_grad_()
-            real, _ = self.see(inputs.images.clone().requires_grad_())
+            real = self.perceive(inputs.images.clone().requires_grad_())
             real_scales = self.features(real)
             on_real = self.logit(real_scales[-1], text)
             on_mismatch = self.logit(real_scales[-1], text.detach().roll(-1, dims=0))
             images = self.generate(inputs.noise, text)
-            fake, fake_embedding = self.see(images)
+            needs_clip = loss.similarity_weight or not self.on_pixels
+            fake, fake_embedding = self.see(images) if needs_clip else (None, None)
+            fake = images if self.on_pixels else fake
             fake_scales = self.features(fake.detach())
             on_fake = self.logit(fake_scales[-1], text)
 
@@ -125,9 +132,10 @@ class Textbook:
 
         self.adam_g.zero_grad()
         with self.autocast():
-            similarity = F.cosine_similarity(fake_embedding, text).mean()
-            on_fake = self.logit(self.features(fake)[-1], text)
-            loss_g = -on_fake.mean() - loss.similarity_weight * similarity
+            loss_g = -self.logit(self.features(fake)[-1], text).mean()
+            if needs_clip:
+                similarity = F.cosine_similarity(fake_embedding, text).mean()
+                loss_g = loss_g - loss.similarity_weight * similarity
             if loss.range_weight:
                 loss_g = loss_g + loss.range_weight * (images - images.clamp(-2, 2)).abs().mean()
         self._update("g", loss_g, self.g, self.adam_g, self.scaler_g)
@@ -156,7 +164,18 @@ class Textbook:
             text = g.linear("projection", text)
         c = torch.cat([noise, text], dim=1)
         x = g.linear("stem", c if shape.text_in_stem else noise)
-        x = x.view(len(x), shape.fusion_channels, *self.clip.visual.grid_size)
+        if shape.f_module:
+            x = self.f_module(x.view(len(x), -1, *self.clip.visual.grid_size), c)
+        else:
+            x = x.view(len(x), shape.channels[0], shape.resolutions[0] // 2, -1)
+        block = self.up_block if shape.up_block == "plain" else self.normalised_up_block
+        for n, side in enumerate(shape.resolutions):
+            x = block(f"up.{n}", x, c, side)
+        x = g.conv("to_rgb", leaky(x))
+        return x.tanh() if shape.tanh else x
+
+    def f_module(self, x: Tensor, c: Tensor) -> Tensor:
+        g, shape = self.g, self.config.model.generator
         for n in range(shape.fusion_blocks):
             h = x
             for stage in "12":
@@ -175,19 +194,28 @@ class Textbook:
                 tokens = block(torch.cat([tokens, prompt], dim=1))[:, :-1]
             else:
                 tokens = block(tokens)
-        x = g.conv("adapter.from_tokens", x + 0.1 * self.as_map(tokens))
+        return g.conv("adapter.from_tokens", x + 0.1 * self.as_map(tokens))
 
-        for n, side in enumerate(shape.resolutions):
-            large = F.interpolate(x, side)
-            if shape.up_attention:  # Attention is defined on the map before it is enlarged.
-                h = self.attend(f"up.{n}.attention1", self.fuse(f"up.{n}.fuse1", x, c))
-                h = F.interpolate(h, side)
-            else:
-                h = self.fuse(f"up.{n}.fuse1", large, c)
-            h = self.fuse(f"up.{n}.fuse2", g.conv(f"up.{n}.conv1", h), c)
-            h = g.conv(f"up.{n}.conv2", self.attend(f"up.{n}.attention2", h))
-            x = g.conv(f"up.{n}.shortcut", large) + h
-        return g.conv("to_rgb", leaky(x))
+    def up_block(self, name: str, x: Tensor, c: Tensor, side: int) -> Tensor:
+        g, large = self.g, F.interpolate(x, side)
+        if self.config.model.generator.up_attention:  # It is defined on the smaller map.
+            h = self.attend(f"{name}.attention1", self.fuse(f"{name}.fuse1", x, c))
+            h = F.interpolate(h, side)
+        else:
+            h = self.fuse(f"{name}.fuse1", large, c)
+        h = self.fuse(f"{name}.fuse2", g.conv(f"{name}.conv1", h), c)
+        h = g.conv(f"{name}.conv2", self.attend(f"{name}.attention2", h))
+        return g.conv(f"{name}.shortcut", large) + h
+
+    def normalised_up_block(self, name: str, x: Tensor, c: Tensor, side: int) -> Tensor:
+        h = large = F.interpolate(x, side)
+        for n in range(4):
+            # Only a whole multiple of the side leaves the batch's statistics as they were.
+            uneven = n == 0 and side % x.shape[-1]
+            h = F.batch_norm(x if uneven else h, None, None, training=True)
+            h = self.fuse(f"{name}.fuses.{n}", F.interpolate(h, side) if uneven else h, c)
+            h = self.g.conv(f"{name}.convs.{n}", h)
+        return self.g.conv(f"{name}.shortcut", large) + h
 
     def fuse(self, name: str, x: Tensor, c: Tensor) -> Tensor:
         def mlp(n: int) -> Tensor:
@@ -198,7 +226,9 @@ class Textbook:
             hidden = F.relu(F.linear(c, w1, b1))
             return F.linear(hidden, w2.squeeze(0), b2.squeeze(0))[:, :, None, None]
 
-        return leaky(mlp(2) * leaky(mlp(0) * x + mlp(1)) + mlp(3))
+        for n in range(0, mlps_in(f"{name}."), 2):
+            x = leaky(mlp(n) * x + mlp(n + 1))
+        return x
 
     def attend(self, name: str, x: Tensor) -> Tensor:
         g = self.g
@@ -214,6 +244,14 @@ class Textbook:
         rows, columns = shared.split(list(x.shape[2:]), dim=2)
         a_h, a_w = conv("row_gate", rows).sigmoid(), conv("column_gate", columns).sigmoid()
         return x * a_h[:, :, :, None] * a_w[:, :, None, :]
+
+    def perceive(self, real: Tensor) -> Tensor:
+        side = self.config.model.generator.side
+        if not self.on_pixels:
+            return self.see(real)[0]
+        if real.shape[-1] == side:
+            return real
+        return F.interpolate(real, side, mode="bicubic", antialias=True)
 
     def see(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """CLIP's features at D's taps, stacked, and its embedding."""
@@ -244,6 +282,13 @@ class Textbook:
 
     def features(self, levels: Tensor) -> Sequence[Tensor]:
         d = self.d
+        if self.on_pixels:
+            x, n = d.conv("from_rgb", levels), 0
+            while (gain := d.get(f"blocks.{n}.gain")) is not None:
+                residual = leaky(d.conv(f"blocks.{n}.conv1", x, stride=2))
+                residual = leaky(d.conv(f"blocks.{n}.conv2", residual))
+                x, n = F.avg_pool2d(d.conv(f"blocks.{n}.shortcut", x), 2) + gain * residual, n + 1
+            return [x]
 
         def block(name: str, x: Tensor) -> Tensor:
             residual = leaky(d.conv(f"{name}.conv2", leaky(d.conv(f"{name}.conv1", x))))
@@ -258,5 +303,5 @@ class Textbook:
 
     def logit(self, features: Tensor, text: Tensor) -> Tensor:
         tiled = text[:, :, None, None].repeat(1, 1, *features.shape[2:])
-        hidden = leaky(self.d.conv("head.joint", torch.cat([features, tiled], dim=1), padded=False))
+        hidden = leaky(self.d.conv("head.joint", torch.cat([features, tiled], 1), self.on_pixels))
         return self.d.conv("head.logit", hidden, padded=False).flatten()

@@ -15,7 +15,7 @@ __version__ = "0.1.0"
 
 
 def load(model: str | PathLike[str], device: str = "auto") -> Model:
-    """Open a run, one checkpoint or an exported folder. A run gives its best checkpoint."""
+    """Open a run's best checkpoint, one checkpoint, an exported folder or a hub's OWNER/NAME."""
     # Imported here so that `import cafegan` does not wait for torch.
     from cafegan.inference.model import Model
 

@@ -21,6 +21,7 @@ FORMAT_VERSIONS = {
     "checkpoint": 1,
     "model": 1,
     "evaluation": 1,
+    "statistics": 1,
     "study": 1,
     "sweep": 1,
 }
@@ -87,9 +88,13 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_manifest(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
+def manifest_text(kind: str, fields: Mapping[str, Any]) -> str:
     header = {"format": f"cafegan-{kind}", "version": FORMAT_VERSIONS[kind]}
-    write_text(path, json.dumps({**header, **fields}, indent=2) + "\n")
+    return json.dumps({**header, **fields}, indent=2) + "\n"
+
+
+def write_manifest(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
+    write_text(path, manifest_text(kind, fields))
 
 
 class NewerFormatError(UserError):
@@ -101,6 +106,10 @@ def read_manifest(path: Path, kind: str) -> dict[str, Any]:
         fields = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    return check_manifest(fields, kind, path)
+
+
+def check_manifest(fields: Any, kind: str, path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict) or fields.pop("format", None) != f"cafegan-{kind}":
         raise UserError(f"{path} is not from a cafegan {kind}. Check the path.")
     version = fields.pop("version", None)

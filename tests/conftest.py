@@ -1,9 +1,13 @@
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch
 from helpers import QUICK, SHARED, train
 from hypothesis import settings
+from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+from torchvision.models import alexnet
 
 from cafegan.config.schema import ClipConfig
 from cafegan.data.sources.shapes import list_shapes
@@ -19,12 +23,12 @@ settings.load_profile("seeded")
 def private_environment(tmp_path_factory):
     """Tests never touch the user's cache or W&B account."""
     home = tmp_path_factory.mktemp("home")
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as changes:
         for name in [name for name in os.environ if name.startswith("WANDB_")]:
-            patch.delenv(name)
+            changes.delenv(name)
         for name in ("CAFEGAN_CACHE", "NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR"):
-            patch.setenv(name, str(home / name))
-        patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+            changes.setenv(name, str(home / name))
+        changes.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
         yield
 
 
@@ -47,6 +51,23 @@ def trained(tmp_path_factory, shapes):
     run = tmp_path_factory.mktemp("trained") / "run"
     train(run, shapes, *QUICK, "--steps", 6, "--checkpoint-every", 2, "--sample-every", 4)
     return run
+
+
+@pytest.fixture(scope="session")
+def seeded_weights(tmp_path_factory):
+    """Files for the two networks that the model hub does not have."""
+    folder, port = tmp_path_factory.mktemp("weights"), FeatureExtractorInceptionV3
+    with torch.random.fork_rng(), patch.object(port, "load_state_dict"), patch("torch.load"):
+        torch.manual_seed(0)
+        networks = {"inception": port("seeded", ["2048"], "unread"), "alexnet": alexnet()}
+        for name, network in networks.items():
+            for key, weight in network.state_dict().items():
+                if weight.dim() == 4:  # The default would shrink every picture to one feature.
+                    torch.nn.init.kaiming_normal_(weight)
+                elif key.endswith(("running_mean", "bn.bias")):
+                    weight.normal_(std=0.05)
+            torch.save(network.state_dict(), folder / name)
+    return {name: str(folder / name) for name in networks}
 
 
 @pytest.fixture

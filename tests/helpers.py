@@ -5,12 +5,15 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 from cafegan.cli.main import main
 from cafegan.runs.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 CAFEGAN = [sys.executable, "-m", "cafegan"]
+DINOV2 = "facebook/dinov2-small"
 
 # `tiny` with every part in place, but one ViT block and few channels.
 QUICK = (
@@ -81,6 +84,11 @@ def final_bytes(run):
     checkpoint = RunFolder(run).checkpoints()[-1]
     assert checkpoint.damage() is None
     return checkpoint.step, checkpoint.manifest["files"]
+
+
+def gap(a, b):
+    """The largest difference between two pictures, in levels of 255."""
+    return np.abs(np.asarray(a, dtype=int) - np.asarray(b, dtype=int)).max()
 
 
 def copy_of(run, tmp_path):

@@ -9,7 +9,7 @@ import torch
 
 from cafegan.config.schema import DiscriminatorConfig, LossConfig
 from cafegan.models.blocks import CoordinateAttention
-from cafegan.models.discriminator import Discriminator
+from cafegan.models.discriminator import ClipDiscriminator
 from cafegan.training import losses
 
 B, H, W, C = 3, 5, 4, 6
@@ -89,8 +89,8 @@ def test_equation_7_reweights_each_pixel(coa):
 
 @pytest.fixture
 def game():
-    vit = SimpleNamespace(width=3, grid=2, embedding_width=4, require_blocks=lambda count: None)
-    d = randomised(Discriminator(DiscriminatorConfig(channels=5, head_channels=6), vit))
+    vit = SimpleNamespace(width=3, grid=2, require_blocks=lambda count: None)
+    d = randomised(ClipDiscriminator(DiscriminatorConfig(channels=5, head_channels=6), 4, vit))
     real, fake = (tuple(3 * torch.randn(3, B, 2, 2, 3, dtype=torch.float64)) for _ in "rf")
     text, other, embedding = 3 * torch.randn(3, B, 4, dtype=torch.float64)
 

@@ -1,64 +1,28 @@
-"""`galip` at the paper's size against one recorded step of the public GALIP code."""
+"""`galip` and `dfgan` at the paper's size, imported, against recorded steps of the public code."""
 
 import json
-import re
 import statistics
-import zlib
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import command
+from public_files import save_checkpoint, save_damsm, seeded_nets
 from safetensors.torch import load_file
 
-from benchmarks.pair import CPU, configure, recorded_gradients
+import cafegan
+from benchmarks.pair import CPU, recorded_gradients
 from cafegan.data.loader import Batch
 from cafegan.metrics.inception import GalipInception
-from cafegan.models.clip import Clip
+from cafegan.models.networks import Networks
 from cafegan.models.pixels import bounded, from_bytes
+from cafegan.models.public import our_part
 from cafegan.ranks import Ranks
-from cafegan.training.networks import Networks
+from cafegan.runs.settings import settings_for_run
+from cafegan.runs.stored import find_model
+from cafegan.training.origin import Origin
 from cafegan.training.step import Step
-
-RENAMES = [
-    (r"^netG\.fc_code", "g/stem"),
-    (r"^netG\.mapping\.FBlocks", "g/fusion"),
-    (r"^netG\.mapping\.conv_fuse", "g/adapter.to_tokens"),
-    (r"^netG\.mapping\.conv", "g/adapter.from_tokens"),
-    (r"^netG\.mapping\.fc_prompt", "g/adapter.prompts"),
-    (r"^netG\.GBlocks", "g/up"),
-    (r"^netG\.to_rgb\.1", "g/to_rgb"),
-    (r"^netD\.DBlocks\.(\d)\.beta", r"d/level_gains.\1"),
-    (r"^netD\.DBlocks", "d/blocks"),
-    (r"^netD\.main", "d/last"),
-    (r"^netC\.joint_conv\.0", "d/head.joint"),
-    (r"^netC\.joint_conv\.2", "d/head.logit"),
-    (r"\.(c1|conv_r\.0)\.", ".conv1."),
-    (r"\.(c2|conv_r\.2)\.", ".conv2."),
-    (r"\.(c_sc|conv_s)\.", ".shortcut."),
-    (r"\.gamma$", ".gain"),
-    (r"\.affine\d\.fc_\w+\.linear1", ".hidden"),
-    (r"\.affine\d\.fc_\w+\.linear2", ""),
-]
-
-
-def our_part(tensors, public_name):
-    name = public_name
-    for pattern, replacement in RENAMES:
-        name = re.sub(pattern, replacement, name)
-    if mlp := re.search(r"affine(\d)\.fc_(gamma|beta)", public_name):
-        return tensors[name].chunk(4)[2 * int(mlp[1]) + (mlp[2] == "beta")]
-    return tensors[name]
-
-
-def golden_weight(key, shape):
-    n = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)
-    if len(shape) >= 2:
-        gain = 0.25 if "linear2" in key else 0.5 if "to_rgb" in key else 1
-        return n * gain / np.sqrt(np.prod(shape[1:]))
-    if key.endswith("fc_gamma.linear2.bias"):
-        return 1 + 0.1 * n
-    return 0.1 * n if key.endswith(".bias") else 0.5 + 0.1 * n
 
 
 def close(found, expected, tolerance):
@@ -66,46 +30,43 @@ def close(found, expected, tolerance):
 
 
 @pytest.fixture
-def galip(shared):
-    layout = json.loads(shared("golden/galip.json").read_text())
-    golden = load_file(shared("golden/galip.safetensors"))
+def imported(request, shared, clip, tmp_path):
+    name, out = request.param, tmp_path / "model"
+    layout = json.loads(shared(f"golden/{name}.json").read_text())
+    golden = load_file(shared(f"golden/{name}.safetensors"))
+    nets = seeded_nets(name, layout["state_dict"], clip)
+    file = save_checkpoint(tmp_path / "state.pth", nets, "module.", optimizers={}, epoch=7)
+    weights, vocabulary = save_damsm(tmp_path)
+    damsm = ("--text-encoder", weights, "--vocabulary", vocabulary) if name == "dfgan" else ()
+    assert command("import", name, file, *damsm, "--out", out) == 0
+
     # The recorded step applies no update between D's loss and G's.
-    config = configure("galip", "paper", 3, **{"optim.lr_d": 1e-30})
-    clip = Clip(config.model.clip)
-    networks = Networks.build(config.model, clip, 0, CPU)
-    ours = {
-        f"{prefix}/{name}": parameter.data.fill_(torch.nan)
-        for prefix, network in (("g", networks.generator), ("d", networks.discriminator))
-        for name, parameter in network.named_parameters()
-    }
-    for net, keys in layout["state_dict"].items():
-        for key, about in keys.items():
-            if not about.get("frozen") and not about.get("unused"):
-                weight = torch.from_numpy(golden_weight(key, about["shape"]))
-                our_part(ours, f"{net}.{key}").copy_(weight)
-    assert all(parameter.isfinite().all() for parameter in ours.values())
+    still = {"optim.lr_d": 1e-30, "precision": "float32", "batch_size": 3}
+    config = settings_for_run({"init": out, "data": "unused"} | still)
+    networks = Networks.build(config.model, type(clip)(config.model.clip), 0, CPU)
+    Origin.read(None, find_model(out)).initialise(networks, config)
     text = golden["text"]
-    batch = Batch(golden["images"].permute(0, 2, 3, 1), text, text.roll(-1, 0), golden["noise"])
-    close(clip.text().encode(layout["captions"]), text, 2e-4)
-    return config, networks, batch, golden
+    others = text.roll(-1 if name == "galip" else 1, 0)
+    batch = Batch(golden["images"].permute(0, 2, 3, 1), text, others, golden["noise"])
+    return SimpleNamespace(**locals())
 
 
-def test_images_logits_losses_and_every_gradient_norm(galip):
-    config, networks, batch, golden = galip
-    taps = config.model.discriminator.taps
+@pytest.mark.parametrize("imported", ["galip", "dfgan"], indirect=True)
+def test_images_logits_losses_and_every_gradient_norm(imported):
+    networks, batch, golden = imported.networks, imported.batch, imported.golden
+    is_galip, model = imported.name == "galip", cafegan.load(imported.out)
     with torch.no_grad():
-        images = networks.generator(batch.noise, batch.text)
-        real, real_embedding = networks.vit(from_bytes(batch.pixels), taps, embed=True)
-        fake, fake_embedding = networks.vit(images, taps, embed=True)
+        images = model.generator(batch.noise, batch.text)
+        real, real_embedding = networks.perceive(from_bytes(batch.pixels), embed=is_galip)
+        fake, fake_embedding = networks.perceive(images, embed=is_galip)
         close(images.permute(0, 3, 1, 2)[:, :, ::3, ::3], golden["fake"], 1e-4)
-        close(real_embedding, golden["clip_embed_real"], 2e-4)
-        close(fake_embedding, golden["clip_embed_fake"], 2e-4)
         judge = networks.discriminator
         close(judge(real, batch.text), golden["logits_real"], 2e-5)
         close(judge(fake, batch.text), golden["logits_fake"], 2e-5)
-        close(judge(real, batch.mismatched_text), golden["logits_mismatch"], 2e-5)
+        mismatch = judge(real, batch.mismatched_text)
+        close(mismatch if is_galip else mismatch.roll(-1), golden["logits_mismatch"], 2e-5)
 
-    step = Step(networks, config, Ranks(CPU))
+    step = Step(networks, imported.config, Ranks(CPU))
     with recorded_gradients(step) as gradients:
         terms = step(batch)
     for pair in ("real", "fake", "mismatch"):
@@ -113,22 +74,27 @@ def test_images_logits_losses_and_every_gradient_norm(galip):
     close(terms["loss/penalty"], golden["penalty"], 1e-4)
     close(terms["loss/d"], golden["loss_d"], 1e-4)
     close(terms["loss/g"], golden["loss_g"], 2e-5)
-    close(terms["similarity"], golden["clip_similarity"], 2e-5)
+    if is_galip:
+        close(model.text_encoder.encode(imported.layout["captions"]), batch.text, 2e-4)
+        close(real_embedding, golden["clip_embed_real"], 2e-4)
+        close(fake_embedding, golden["clip_embed_fake"], 2e-4)
+        close(terms["similarity"], golden["clip_similarity"], 2e-5)
 
-    def errors(kind):
-        norms = {k.removeprefix(kind): v for k, v in golden.items() if k.startswith(kind)}
-        found = {key: our_part(gradients, key).double().norm() for key in norms}
-        return [abs(float(found[key] / norm) - 1) for key, norm in norms.items()]
+    def errors(net):
+        ours = {k[2:]: v for k, v in gradients.items() if k[0] == net}
+        norms = {k[7:]: v for k, v in golden.items() if k.startswith(f"grad_{net}/")}
+        return [abs(float(our_part(ours, k).double().norm() / n) - 1) for k, n in norms.items()]
 
-    assert (len(errors("grad_d/")), len(errors("grad_g/"))) == (15, 376)
-    assert max(errors("grad_d/")) < 2e-3
-    assert max(errors("grad_g/")) < 1e-2
-    assert statistics.median(errors("grad_g/")) < 1e-3
+    assert (len(errors("d")), len(errors("g"))) == ((15, 376) if is_galip else (28, 226))
+    assert max(errors("d")) < 2e-3
+    assert max(errors("g")) < (1e-2 if is_galip else 2e-3)
+    assert statistics.median(errors("g")) < 1e-3
 
 
+@pytest.mark.parametrize("imported", ["galip"], indirect=True)
 @torch.no_grad()
-def test_fid_features_and_clipsim(galip, shared):
-    _, networks, batch, _ = galip
+def test_fid_features_and_clipsim(imported, shared):
+    networks, batch = imported.networks, imported.batch
     golden = load_file(shared("golden/galip-metrics.safetensors"))
     fake = networks.generator(batch.noise, batch.text)
     for kind, images in (("real", from_bytes(batch.pixels)), ("fake", bounded(fake))):

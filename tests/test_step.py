@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.pair import Pair, configure, relative_errors
 from benchmarks.textbook import open_clip_model
+from cafegan.config.resolve import preset_names
 from cafegan.config.schema import ClipConfig, EmaConfig
 from cafegan.models.calibration import calibrate
 from cafegan.models.clip import Clip
@@ -30,7 +31,7 @@ def pair(recipe, **settings):
     return Pair(configure(recipe, "tiny", 4, **WHOLE | settings))
 
 
-@pytest.mark.parametrize("recipe", ["cafegan", "galip"])
+@pytest.mark.parametrize("recipe", preset_names("recipe"))
 def test_each_gradient_is_the_textbooks(recipe):
     both = pair(recipe)
     ours, theirs = both.product_gradients(), both.textbook_gradients()
@@ -64,17 +65,18 @@ def test_half_precision_is_close_to_float32(precision):
     assert 1e-5 < min(errors.values()) <= max(errors.values()) < 0.3
 
 
-def test_the_compiled_step_has_no_graph_break_and_the_same_gradients():
+@pytest.mark.parametrize("recipe", ["cafegan", "dfgan-plus"])
+def test_the_compiled_step_has_no_graph_break_and_the_same_gradients(recipe):
+    torch.compiler.reset()
     small = {"model.generator.channels": [8, 8], "model.generator.resolutions": [16, 32]}
-    compiled = pair("cafegan", **small)
+    compiled = pair(recipe, **small)
     compile_step(compiled.product, backend="aot_eager")
     with torch._dynamo.error_on_graph_break(True):
         gradients = compiled.product_gradients()
     with torch.compiler.set_stance("fail_on_recompile"):
         compiled.product(compiled.batch)
     assert (
-        max(relative_errors(gradients, pair("cafegan", **small).product_gradients()).values())
-        < 1e-3
+        max(relative_errors(gradients, pair(recipe, **small).product_gradients()).values()) < 1e-3
     )
 
 
@@ -94,7 +96,7 @@ def test_our_towers_are_open_clips():
     captions = ["a bird", "", "a bird", "wings " * 100, "ein Vögelchen 🐦"]
     expected = theirs.encode_text(text.tokenize(captions))
     torch.testing.assert_close(text.encode(captions), expected, atol=1e-4, rtol=0)
-    assert text.too_long(captions) == [captions[3]]
+    assert ["wings" in message for message in text.omissions(captions)] == [True]
 
     unit = torch.rand(2, 3, 96, 96, generator=torch.Generator().manual_seed(0))
     mean = torch.tensor([0.48145466, 0.4578275, 0.40821073])[:, None, None]
@@ -122,16 +124,6 @@ def test_the_average_halves_in_its_half_life_and_ramps_up_to_it():
     assert decay(config, step=10_000, batch_size=64) ** 10 == pytest.approx(0.5)
     assert decay(config, step=20, batch_size=64) == pytest.approx(0.5)
     assert decay(EmaConfig(half_life=0), step=10_000, batch_size=64) == 0
-
-
-@pytest.mark.parametrize(
-    ("recipe", "size", "side"), [("cafegan", "paper", 224), ("cafegan", "small", 128)]
-)
-def test_sizes_draw_their_stated_side(recipe, size, side):
-    both = Pair(configure(recipe, size, 2))
-    with torch.no_grad():
-        images = both.networks().generator(both.batch.noise, both.batch.text)
-    assert images.shape == (2, side, side, 3)
 
 
 def test_a_second_micro_batch_costs_one_more_generator_pass():

@@ -1,33 +1,24 @@
-"""Sampling, exporting, loading and scoring."""
+"""Sampling, exporting and loading."""
 
-import json
 import shutil
 
 import numpy as np
-import pytest
-import scipy.linalg
+import open_clip
+import scipy.stats
 import torch
-from helpers import command, copy_of, refusal
+from helpers import command, copy_of, gap, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 import cafegan
-from benchmarks.pair import CPU
-from cafegan.data.dataset import Dataset
-from cafegan.data.images import View, crop, decode
-from cafegan.evaluation.evaluator import Evaluator
+from benchmarks.textbook import open_clip_model
 from cafegan.inference.pictures import grid
-from cafegan.metrics.frechet import Moments, frechet_distance
-from cafegan.models.pixels import from_bytes
-from cafegan.ranks import Ranks
+from cafegan.models.noise import truncated
 from cafegan.runs.folder import RunFolder
+from cafegan.runs.stored import find_model
 
 PROMPT = "a red circle"
-
-
-def gap(a, b):
-    return np.abs(np.asarray(a, dtype=int) - np.asarray(b, dtype=int)).max()
 
 
 def test_a_picture_depends_on_its_prompt_and_seed_alone(trained):
@@ -75,7 +66,7 @@ def test_what_is_not_a_model_or_a_prompt_is_named(trained, shapes, tmp_path, cap
     assert "does not exist" in refusal(capsys, "sample", tmp_path / "absent", PROMPT, *out)
     assert "is not a model" in refusal(capsys, "sample", shapes, PROMPT, *out)
     assert "empty" in refusal(capsys, "sample", trained, " ", *out)
-    assert "no dataset.json" in refusal(capsys, "evaluate", trained, "--data", tmp_path)
+    assert "no prompt" in refusal(capsys, "sample", trained, *out)
 
 
 @given(st.integers(1, 12), st.integers(1, 14))
@@ -85,42 +76,59 @@ def test_a_grid_shows_every_picture_whole(prompts, count):
     assert (page == (255, 0, 0)).all(axis=-1).sum() == prompts * count * 128 * 128
 
 
-@given(st.integers(2, 60), st.integers(1, 7), st.integers(0, 99))
-def test_frechet_distance_is_the_textbook_formula(count, batch, seed):
-    rng = np.random.default_rng(seed)
-    a, b = (rng.normal(size=(n, 5)) @ rng.normal(size=(5, 5)) + 9 for n in (50, count))
-
-    def gaussian(features):
-        moments = Moments(5, CPU)
-        for part in torch.from_numpy(features).split(batch):
-            moments.add(part)
-        return moments.gaussian()
-
-    s_a, s_b = np.cov(a.T), np.cov(b.T)
-    overlap = np.sqrt(scipy.linalg.eigvals(s_a @ s_b)).real.sum()
-    direct = np.square(a.mean(0) - b.mean(0)).sum() + np.trace(s_a + s_b) - 2 * overlap
-    assert frechet_distance(gaussian(a), gaussian(b)) == pytest.approx(direct, rel=1e-5)
+def test_a_prompt_file_gives_the_pictures_of_its_lines(trained, tmp_path):
+    (file := tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfa red circle\r\n\r\n007\r\n")
+    assert command("sample", trained, "--prompts-file", file, "--out", tmp_path / "out") == 0
+    names = sorted(path.name for path in (tmp_path / "out").iterdir())
+    assert names == ["000-a-red-circle-seed0.png", "001-007-seed0.png", "grid.png"]
 
 
-def test_the_real_photos_score_perfectly(trained, shapes, clip):
-    model = RunFolder(trained).checkpoints()[0].config.model
-    evaluator = Evaluator(Dataset.open(shapes).split("test"), model, clip, 9, 0, Ranks(CPU))
-    photos = (decode(evaluator.index.image(sample)) for sample in evaluator.prompts.samples)
-
-    def copyist(noise, text):
-        crops = [np.asarray(crop(next(photos), 64, View())) for _ in noise]
-        return from_bytes(torch.from_numpy(np.stack(crops)))
-
-    scores = evaluator.score(copyist, ["fid-galip", "clipsim", "clipsim-shuffled"])["metrics"]
-    assert scores["fid-galip"] < 0.01
-    assert scores["clipsim"] > scores["clipsim-shuffled"] + 0.02
+def test_truncated_noise_is_a_scaled_normal_cut_at_two():
+    quantiles = np.linspace(1e-6, 1 - 1e-6, 99)
+    found = truncated(torch.from_numpy(scipy.stats.norm.ppf(quantiles)).float(), 0.88)
+    np.testing.assert_allclose(found, 0.88 * scipy.stats.truncnorm.ppf(quantiles, -2, 2), atol=1e-5)
 
 
-def test_evaluate_prints_one_object_that_says_how_it_was_made(trained, shapes, capsys):
-    assert command("evaluate", trained, "--data", shapes, "--samples", 5, "--json") == 0
-    scores = json.loads(capsys.readouterr().out)
-    assert scores["metrics"]["fid-galip"] > 50
-    assert 0 < scores["metrics"]["clipsim"] < 0.3
-    assert (scores["samples"], scores["step"]) == (5, 6)
-    assert scores["protocols"]["fid-galip"]["real"]["crop_size"] == 64
-    assert "Not comparable" in scores["notes"][0]
+def test_truncation_to_zero_leaves_the_seed_no_say(trained, tmp_path, capsys):
+    flags = "sample", trained, PROMPT, "--count", 2, "--out", tmp_path, "--truncation"
+    assert command(*flags, 0) == 0
+    assert gap(*map(Image.open, tmp_path.glob("000-*"))) == 0
+    assert "cannot be" in refusal(capsys, *flags, "nan")
+
+
+def test_best_of_keeps_clips_choice_and_its_seed(trained, clip):
+    model = cafegan.load(trained)
+    candidates, judge = model.generate(PROMPT, 2, count=8), open_clip_model(clip)
+    inputs = torch.stack(list(map(open_clip.image_transform(224, is_train=False), candidates)))
+    scores = torch.cosine_similarity(judge.encode_image(inputs), clip.text().encode([PROMPT]))
+    for nth, kept in enumerate(model.generate(["blue", PROMPT], 2, count=2, best_of=4)[2:]):
+        chosen, rivals = kept.info["seed"] - 2, scores.view(2, 4)[nth]
+        assert chosen // 4 == nth
+        assert rivals.max() - scores[chosen] < 0.2 * (rivals.max() - rivals.min())
+        assert gap(kept, candidates[chosen]) <= 1
+
+
+def test_an_interpolation_runs_between_its_two_pictures(trained, tmp_path, capsys):
+    model, flags = cafegan.load(trained), ("--out", tmp_path, "--interpolate", 4)
+    assert command("sample", trained, PROMPT, "blue", *flags, "--to-seed", 3, "--gif") == 0
+    frames = np.split(np.asarray(Image.open(tmp_path / "interpolation.png")), 4, axis=1)
+    assert gap(frames[0], model.generate(PROMPT)[0]) <= 1
+    assert gap(frames[3], model.generate("blue", seed=3)[0]) <= 1
+    assert 1 < gap(frames[0], frames[1]) < gap(frames[0], frames[3])
+    assert Image.open(tmp_path / "interpolation.gif").n_frames == 6
+    assert "two ends" in refusal(capsys, "sample", trained, PROMPT, *flags)
+
+
+def test_a_model_loads_by_its_name_on_the_hub(trained, tmp_path, monkeypatch, capsys):
+    """From the hub client's own cache, with the network off."""
+    repository = tmp_path / "hub/models--lab--birds"
+    assert command("export", trained, "--out", repository / "snapshots" / ("a" * 40)) == 0
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    expected = cafegan.load(trained).description
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    assert find_model("lab/birds").description == expected
+    assert "model hub" in refusal(capsys, "export", "lab/fish", "--out", "out")
+    assert "model hub" not in refusal(capsys, "export", "hub/fish", "--out", "out")

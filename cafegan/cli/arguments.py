@@ -44,7 +44,21 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def add_model(parser: Parser) -> None:
-    parser.add_argument("model", type=Path, help="a run, one checkpoint or an exported folder")
+    parser.add_argument("model", help="a run, a checkpoint, an export, or a hub's OWNER/NAME")
+
+
+def add_truncation(parser: Parser) -> None:
+    def scale(text: str) -> float | str | None:
+        words = {"none": None, "auto": "auto"}
+        return words[text.lower()] if text.lower() in words else float(text)
+
+    parser.add_argument(
+        "--truncation",
+        type=scale,
+        default="auto",
+        metavar="X",
+        help="noise of X times a normal cut off at ±2, or `none` [the model's own]",
+    )
 
 
 def add_device(parser: Parser) -> None:

@@ -1,19 +1,20 @@
-"""Score a model on a dataset's test split."""
+"""Score a model, or a folder of pictures, against a dataset's test split."""
 
 import json
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
+from dataclasses import fields
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
-from cafegan.cli.arguments import Parser, add_device, add_model, at_least
-from cafegan.config.metrics import DEFAULT_METRICS, METRICS
-from cafegan.data.dataset import Dataset
-from cafegan.inference.stored import find_model
+from cafegan.cli.arguments import Parser, add_device, add_truncation, at_least
+from cafegan.config.evaluation import EvaluationRequest
+from cafegan.config.metrics import DEFAULT_METRICS, FRECHET_METRICS, METRICS, REPLACEABLE_WEIGHTS
 
 
 def add_arguments(parser: Parser) -> None:
-    add_model(parser)
-    parser.add_argument("--data", required=True, help="a prepared dataset")
+    parser.add_argument("model", help="a run, a checkpoint, an export, or a folder of pictures")
+    parser.add_argument("--data", help="a prepared dataset, or held-out shards")
     parser.add_argument(
         "--metrics",
         nargs="+",
@@ -23,31 +24,62 @@ def add_arguments(parser: Parser) -> None:
         metavar="NAME",
         help="; ".join(f"{name}: {metric.meaning}" for name, metric in METRICS.items()),
     )
+    parser.add_argument("--split", type=str.lower, choices=("test", "train"), default="test")
     parser.add_argument(
-        "--samples", type=at_least(2), help="pictures to generate [the run's --eval-samples]"
+        "--samples", type=at_least(2), help="pictures to score [the run's --eval-samples, or all]"
     )
     parser.add_argument("--seed", type=at_least(0), default=0)
+    add_truncation(parser)
+    parser.add_argument("--crop-size", type=at_least(1), help="side of the real photos' crops")
+    parser.add_argument(
+        "--reference", type=Path, help="a folder of real pictures, or an .npz of their statistics"
+    )
+    parser.add_argument(
+        "--reference-protocol",
+        type=str.lower,
+        choices=FRECHET_METRICS,
+        help="how the .npz was made, if it does not say",
+    )
+    parser.add_argument(
+        "--weights",
+        nargs="+",
+        action="extend",
+        type=_replacement,
+        default=[],
+        metavar="NAME=SOURCE",
+        help=f"your own copy of a network: {', '.join(REPLACEABLE_WEIGHTS)}",
+    )
+    parser.add_argument("--batch-size", type=at_least(1), help="pictures at once on each rank")
+    parser.add_argument("--save-statistics", type=Path, metavar="FILE", help="write the real .npz")
+    parser.add_argument("--save-pictures", type=Path, metavar="DIR", help="write PNGs and captions")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_device(parser)
 
 
-def run(arguments: Namespace) -> None:
-    stored, split = find_model(arguments.model), Dataset.open(arguments.data).split("test")
+def request_of(arguments: Namespace) -> EvaluationRequest:
+    given = {field.name: getattr(arguments, field.name) for field in fields(EvaluationRequest)}
+    given["weights"] = dict(arguments.weights)
+    return EvaluationRequest(**given)
 
-    from cafegan.evaluation.evaluator import Evaluator
-    from cafegan.inference.model import Model
+
+def run(arguments: Namespace) -> None:
+    from cafegan.evaluation.job import Job
     from cafegan.ranks import Ranks
 
     ranks = Ranks.join(arguments.device, timedelta(minutes=30))
-    model, about = Model(stored, ranks.device), stored.description
-    samples = arguments.samples or about.eval_samples
-    evaluator = Evaluator(split, about.model, model.clip, samples, arguments.seed, ranks)
-    scores = evaluator.score(model.generator, arguments.metrics)
-    scores |= {"model": str(stored.folder), "step": about.step}
+    result = Job(request_of(arguments), ranks).run()
     if ranks.is_main:
-        print(json.dumps(scores, indent=2) if arguments.json else summary(scores))
+        print(json.dumps(result, indent=2) if arguments.json else summary(result))
+    ranks.leave()
 
 
-def summary(scores: dict[str, Any]) -> str:
-    figures = [f"{name}: {value:.4f}" for name, value in scores["metrics"].items()]
-    return "\n".join([*figures, " ".join([f"{scores['samples']:,} samples.", *scores["notes"]])])
+def summary(result: dict[str, Any]) -> str:
+    figures = [f"{name}: {x:.{METRICS[name].decimals}f}" for name, x in result["metrics"].items()]
+    return "\n".join([*figures, f"{result['samples']:,} samples.", *result["notes"]])
+
+
+def _replacement(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if name.lower() not in REPLACEABLE_WEIGHTS or not source:
+        raise ArgumentTypeError(f"give NAME=SOURCE, for {', '.join(REPLACEABLE_WEIGHTS)}")
+    return name.lower(), source

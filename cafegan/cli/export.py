@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cafegan.cli.arguments import Parser, add_model
 from cafegan.inference.export import export
-from cafegan.inference.stored import find_model
+from cafegan.runs.stored import find_model
 
 
 def add_arguments(parser: Parser) -> None:

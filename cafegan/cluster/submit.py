@@ -114,7 +114,7 @@ class Submission:
 
         from cafegan.metrics.inception import inception_weights
         from cafegan.models.clip import Clip
-        from cafegan.training.networks import Networks
+        from cafegan.models.networks import Networks
 
         model = self.config.model
         Networks.build(model, Clip(model.clip), self.config.seed, torch.device("cpu"))

@@ -75,7 +75,8 @@ def differences(before: Config, after: Config, sections: tuple[str, ...] = EXPER
 def _preset(kind: str, name: object) -> Settings:
     if name not in preset_names(kind):
         raise unknown(kind, str(name), preset_names(kind))
-    return read_settings(PRESETS / f"{kind}s" / f"{name}.yaml")
+    own = read_settings(PRESETS / f"{kind}s" / f"{name}.yaml", (*FIELDS, "parts"))
+    return merge(*[_preset("part", part) for part in own.pop("parts", ())], own)
 
 
 def _tidy(name: str, value: object) -> object:

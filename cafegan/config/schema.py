@@ -17,9 +17,11 @@ from pydantic import (
 )
 
 from cafegan.config.data import DataLocation
+from cafegan.config.hub import ModelLocation
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+LARGEST_SIDE = 2048
 
 
 class Section(BaseModel):
@@ -39,6 +41,15 @@ class ClipConfig(Section):
     """`galip` resizes by nearest neighbour and rescales twice, as the public GALIP code does."""
 
 
+class TextConfig(Section):
+    encoder: Literal["clip", "damsm"] = "clip"
+    """The frozen text encoder: CLIP's transformer, or the published DF-GAN's bi-LSTM."""
+    weights: AbsolutePath | None = None
+    """For `damsm`: its text_encoderN.pth."""
+    vocabulary: AbsolutePath | None = None
+    """For `damsm`: the dataset's captions_DAMSM.pickle."""
+
+
 class GeneratorConfig(Section):
     noise_width: PositiveInt = 100
     """Dimensions of z."""
@@ -48,6 +59,8 @@ class GeneratorConfig(Section):
     """Give the first layer the text as well as the noise."""
     affine_width: PositiveInt | None = None
     """Hidden width of the affine MLPs. `none` matches each layer's channels."""
+    f_module: bool = True
+    """Put the F-module and its ViT adapter between the first layer and the up blocks."""
     fusion_blocks: NonNegativeInt = 4
     """Residual blocks in the F-module."""
     fusion_channels: Annotated[int, Field(ge=2)] = 64
@@ -64,6 +77,16 @@ class GeneratorConfig(Section):
     """Output side of each up block. The last is the picture's."""
     up_attention: bool = True
     """Coordinate attention in the up blocks."""
+    up_block: Literal["plain", "normalised"] = "plain"
+    """`normalised` is DF-GAN+'s: four convolutions, each after a batch norm and an affine."""
+    tanh: bool = False
+    """End with a tanh."""
+    truncation: NonNegativeFloat | None = None
+    """Sample from this multiple of a normal cut off at ±2. Training's noise is never cut."""
+
+    @property
+    def side(self) -> int:
+        return self.resolutions[-1]
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -71,6 +94,10 @@ class GeneratorConfig(Section):
             raise ValueError("channels and resolutions need one value for each up block")
         if list(self.resolutions) != sorted(self.resolutions):
             raise ValueError("resolutions must not shrink")
+        if self.side > LARGEST_SIDE:
+            raise ValueError(f"resolutions must not pass {LARGEST_SIDE}")
+        if self.up_block == "normalised" and self.up_attention:
+            raise ValueError("a normalised up-block has no attention, so set up-attention false")
         if len(set(self.prompt_blocks)) < len(self.prompt_blocks):
             raise ValueError("prompt-blocks must not repeat")
         if max(self.prompt_blocks) >= self.adapter_blocks:
@@ -79,6 +106,8 @@ class GeneratorConfig(Section):
 
 
 class DiscriminatorConfig(Section):
+    reads: Literal["clip", "pixels"] = "clip"
+    """What D judges: frozen CLIP features, or the pixels as in DF-GAN."""
     taps: tuple[NonNegativeInt, ...] = Field((1, 4, 7), min_length=1)
     """The ViT blocks, from 0, whose patch tokens D reads."""
     project_to: PositiveInt | None = None
@@ -97,9 +126,10 @@ class DiscriminatorConfig(Section):
 
 class ModelConfig(Section):
     clip: ClipConfig = ClipConfig()
+    text: TextConfig = TextConfig()
     generator: GeneratorConfig = GeneratorConfig()
     discriminator: DiscriminatorConfig = DiscriminatorConfig()
-    crop_size: PositiveInt = 256
+    crop_size: Annotated[int, Field(ge=1, le=LARGEST_SIDE)] = 256
     """Side of the real crops that the model trains on and is scored against."""
 
 
@@ -149,7 +179,7 @@ class WandbConfig(Section):
 
 class Config(Section):
     recipe: str = "cafegan"
-    """Which model to train: cafegan or galip."""
+    """Which model to train: cafegan, galip, dfgan, dfgan-plus, or a row such as ablation-fg."""
     size: str = "paper"
     """paper, small or tiny. With no --data the default is tiny."""
     data: DataLocation | None = None
@@ -160,6 +190,8 @@ class Config(Section):
     """The run's folder. The default is under runs/, named after the data, recipe and size."""
     start_from: AbsolutePath | None = None
     """A checkpoint whose whole state this run begins with. Also spelt --from."""
+    init: ModelLocation | None = None
+    """A model whose weights this run begins with, at step 0 and on any data."""
     steps: NonNegativeInt | None = None
     """Length of the run in steps. A larger value extends a run."""
     epochs: PositiveFloat | None = 1500
@@ -210,6 +242,12 @@ class Config(Section):
     def _has_one_length(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either --steps or --epochs")
+        return self
+
+    @model_validator(mode="after")
+    def _similarity_has_clip(self) -> Self:
+        if self.loss.similarity_weight and self.model.text.encoder != "clip":
+            raise ValueError("with DAMSM's text, --loss.similarity-weight must be 0")
         return self
 
     @model_validator(mode="after")

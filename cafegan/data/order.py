@@ -25,6 +25,8 @@ class Stream(IntEnum):
     STEP = 3
     FIXED_PROMPTS = 4
     REFERENCE_VIEWS = 5
+    SCORED_NOISE = 6
+    DISTRACTORS = 7
 
 
 def chance(stream: Stream, seed: int, *position: int) -> np.random.Generator:

@@ -1,73 +1,95 @@
-"""The real photos that generated pictures are compared with."""
+"""The real side of each comparison, measured once and kept by its content and its network."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from math import ceil
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cafegan.data.images import View, crop, decode, resize_for_storage
 from cafegan.data.index import Index
-from cafegan.data.order import Stream, chance
-from cafegan.metrics.frechet import Gaussian
+from cafegan.errors import UserError
+from cafegan.evaluation.passes import Passes, Rows, Sums
+from cafegan.evaluation.pictures import Crops, Folder, Real
+from cafegan.evaluation.statistics import Statistics
+from cafegan.metrics.features import FeatureNetwork
+from cafegan.metrics.frechet import Moments
 from cafegan.storage import atomic, cache_path
 
+LABEL = "Measuring real photos"
 
+
+@dataclass(frozen=True)
 class Reference:
-    """Crops of a split's photos, at least as many as there are generated pictures.
+    """A split's photos, unless a folder replaces them or, for one metric, a file of statistics."""
 
-    The first pass takes each photo's centre. The papers grew CUB's small test set with shifts
-    and flips, and so do the later passes.
-    """
+    index: Index | None
+    crop_size: int
+    folder: Folder | None = None
+    file: Statistics | None = None
 
-    def __init__(self, index: Index, side: int, at_least: int) -> None:
-        self.index, self.side = index, side
-        self.passes = ceil(at_least / len(index))
+    def photos(self, metric: str, samples: int) -> Real:
+        if self.folder is not None:
+            return self.folder
+        if self.index is None:
+            raise UserError(f"{metric} needs real photos. Give --data or a --reference folder.")
+        if len(self.index) < 2:
+            raise UserError(f"Scoring needs 2 or more photos in the {self.index.split.name} split.")
+        return Crops(self.index, self.crop_size, samples if metric == "fid-galip" else 1)
 
-    def __len__(self) -> int:
-        return self.passes * len(self.index)
+    def check_file(self, metric: str, network: FeatureNetwork) -> None:
+        if (file := self.file) is None:
+            return
+        if file.metric != metric:
+            raise UserError(
+                f"The statistics are for {file.metric}, and cannot score {metric}. "
+                f"Give --metrics {file.metric}, or statistics made for {metric}."
+            )
+        if file.network not in (None, network.identity) or len(file.gaussian.mean) != network.width:
+            theirs = file.network or f"a network of {len(file.gaussian.mean)} features"
+            raise UserError(
+                f"The statistics come from {theirs}, and {metric} here uses {network.identity}. "
+                "Give the same --weights, or other statistics."
+            )
 
-    def describe(self) -> dict[str, Any]:
-        split = self.index.split
-        return {
-            "split": split.name,
-            "content": split.fingerprint,
-            "photos": split.samples,
-            "crops": len(self),
-            "crop_size": self.side,
-        }
+    def statistics(
+        self, metric: str, network: FeatureNetwork, samples: int, passes: Passes
+    ) -> Statistics:
+        if self.file:
+            return self.file
+        photos, ranks = self.photos(metric, samples), passes.ranks
+        key = [network.identity, photos.describe()]
+        path = cache_path("statistics", key, ".npz")
+        if _everywhere(path.exists(), passes):
+            return Statistics.read(path)
+        if _everywhere(cache_path("features", key, ".npy").exists(), passes):
+            moments = Moments(network.width, torch.device("cpu"))
+            for part in self.features(metric, network, passes).split(1000):
+                moments.add(part)
+            gaussian = moments.gaussian()
+        else:
+            passes.run(photos, [sums := Sums(network, ranks.device)], LABEL)
+            gaussian = sums.moments.gaussian(ranks.sum)
+        if gaussian.rows < 2:
+            raise UserError(f"The real photos show no objects. Leave {metric} out of --metrics.")
+        real = photos.describe() | ({"objects": gaussian.rows} if metric == "object-fid" else {})
+        statistics = Statistics(gaussian, metric, network.identity, real)
+        if not path.exists():  # Nodes may share no cache, so any rank may have to write.
+            statistics.write(path)
+        return statistics
 
-    def pixels(self, numbers: Sequence[int]) -> Tensor:
-        # A photo's crops are numbered together, so that it is decoded once for all of them.
-        photos = dict.fromkeys(number // self.passes for number in numbers)
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            decoded = dict(zip(photos, threads.map(self._photo, photos), strict=True))
-        crops = [crop(decoded[n // self.passes], self.side, self._view(n)) for n in numbers]
-        return torch.from_numpy(np.stack([np.asarray(image) for image in crops]))
-
-    def _photo(self, sample: int) -> Any:
-        region = self.index.record(sample).get("region")
-        return resize_for_storage(decode(self.index.image(sample), region))
-
-    def _view(self, number: int) -> View:
-        if number % self.passes == 0:
-            return View()
-        return View.drawn(chance(Stream.REFERENCE_VIEWS, 0, number).random(3))
+    def features(self, metric: str, network: FeatureNetwork, passes: Passes) -> Tensor:
+        photos = self.photos(metric, 1)
+        path = cache_path("features", [network.identity, photos.describe()], ".npy")
+        if _everywhere(path.exists(), passes):
+            return torch.from_numpy(np.load(path))
+        rows = Rows(len(photos), network.width, lambda seen: seen.features(network))
+        passes.run(photos, [rows], LABEL)
+        features = passes.ranks.sum(rows.values)
+        if not path.exists():
+            with atomic(path) as partial, partial.open("wb") as file:
+                np.save(file, features.numpy())
+        return features
 
 
-class StatisticsCache:
-    """A reference's mean and covariance, kept under everything that they depend on."""
-
-    def __init__(self, reference: Reference, protocol: str) -> None:
-        self.path = cache_path("statistics", [protocol, reference.describe()], ".npz")
-
-    def read(self) -> Gaussian:
-        with np.load(self.path) as arrays:
-            return Gaussian(torch.from_numpy(arrays["mu"]), torch.from_numpy(arrays["sigma"]))
-
-    def write(self, statistics: Gaussian) -> None:
-        with atomic(self.path) as partial, partial.open("wb") as file:
-            np.savez(file, mu=statistics.mean.numpy(), sigma=statistics.covariance.numpy())
+def _everywhere(true_here: bool, passes: Passes) -> bool:
+    return not passes.ranks.any(not true_here)[0]

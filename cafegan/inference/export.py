@@ -1,11 +1,14 @@
 """A generator as a folder that needs nothing from its run."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from cafegan.errors import UserError
-from cafegan.inference.stored import EXPORT_MANIFEST, StoredModel
 from cafegan.runs.checkpoints import GENERATOR_FILE, Checkpoint
+from cafegan.runs.stored import EXPORT_MANIFEST, Description, StoredModel
 from cafegan.storage import atomic, write_manifest, write_text
 
 CARD = """\
@@ -16,8 +19,8 @@ pipeline_tag: text-to-image
 
 # A {about.recipe} text-to-image generator
 
-It draws {side} x {side} pictures. Its size is `{about.size}`, and it trained for {about.step:,}
-steps of {about.batch_size} samples. The weights are the moving average of the trained generator.
+It draws square pictures of {about.model.generator.side} px. Its size is `{about.size}`.
+{history}
 
 ```python
 import cafegan
@@ -26,8 +29,7 @@ model = cafegan.load("path/to/this/folder")
 images = model.generate(["your prompt"], seed=0)
 ```
 
-The frozen CLIP, `{clip.name}` with the `{clip.pretrained}` weights of open_clip, is not in this
-folder and is downloaded on first use.
+{encoder}
 
 ## Scores
 
@@ -36,27 +38,44 @@ folder and is downloaded on first use.
 ## Limits
 
 The model draws only what its training data showed, and shares the biases of that data and of
-CLIP. The data's licence may limit its use.
+its text encoder. The data's licence may limit its use.
 """
+TRAINED = """\
+It trained for {about.step:,} steps of {about.batch_size} samples. The weights are the moving
+average of the trained generator. Their file also holds a short hash of each training photo, so that
+the model is never scored on one."""
+IMPORTED = "It was converted from a checkpoint of {about.imported_from}, whose licence applies."
+CLIP = """\
+The frozen CLIP, `{clip.name}` with the `{clip.pretrained}` weights of open_clip, is not in this
+folder and is downloaded on first use."""
+DAMSM = "Its text encoder, DAMSM, is in the same file as the generator."
 
 
 def export(model: StoredModel, out: Path) -> None:
+    with model_folder(out, model.description, Checkpoint(model.folder).scores) as folder:
+        shutil.copyfile(model.weights_file, folder / GENERATOR_FILE)
+
+
+@contextmanager
+def model_folder(out: Path, about: Description, scores: dict[str, Any] | None) -> Iterator[Path]:
+    """A folder to write weights in. It becomes `out`, with a config and a card, or vanishes."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Choose a new --out, or delete it first.")
     with atomic(out.resolve()) as folder:
         folder.mkdir()
-        shutil.copyfile(model.weights_file, folder / GENERATOR_FILE)
-        write_manifest(folder / EXPORT_MANIFEST, "model", model.description.model_dump())
-        write_text(folder / "README.md", _card(model))
+        yield folder
+        write_manifest(folder / EXPORT_MANIFEST, "model", about.model_dump())
+        write_text(folder / "README.md", _card(about, scores))
 
 
-def _card(model: StoredModel) -> str:
-    about = model.description
+def _card(about: Description, scores: dict[str, Any] | None) -> str:
     lines = ["Not scored during training. `cafegan evaluate` scores it."]
-    if scores := Checkpoint(model.folder).scores:
+    if scores:
         lines = [
             f"- {name}: {value:.2f} on {scores['samples']:,} samples"
             for name, value in scores["metrics"].items()
         ] + ["", *scores["notes"]]
-    side = about.model.generator.resolutions[-1]
-    return CARD.format(about=about, side=side, clip=about.model.clip, scores="\n".join(lines))
+    history = (IMPORTED if about.imported_from else TRAINED).format(about=about)
+    encoder = CLIP if about.model.text.encoder == "clip" else DAMSM
+    parts = {"history": history, "encoder": encoder.format(clip=about.model.clip)}
+    return CARD.format(about=about, scores="\n".join(lines), **parts)

@@ -1,39 +1,50 @@
 """A trained generator with its text encoder: prompts in, pictures out."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
 from os import PathLike
-from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from cafegan.console import say
 from cafegan.devices import pick_device, tensor_float32
 from cafegan.errors import UserError
-from cafegan.inference.stored import StoredModel, find_model
-from cafegan.models.clip import Clip
+from cafegan.inference.weights import ModelWeights
+from cafegan.models.clip import Clip, VisionTower
 from cafegan.models.generator import Generator
-from cafegan.models.pixels import to_bytes
-from cafegan.pretrained import read_weights
+from cafegan.models.networks import build_generator
+from cafegan.models.noise import between, truncated
+from cafegan.models.pixels import from_bytes, to_bytes
+from cafegan.models.text import text_encoder
+from cafegan.runs.stored import StoredModel, find_model
 
 PICTURES_AT_ONCE = 16
+MOST_FRAMES = 1000
+
+Truncation = float | Literal["auto"] | None
+"""The scale of noise that is cut off at ±2. None is plain noise, and `auto` the model's own."""
 
 
 class Model:
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self.description = stored.description
         self.device = device
-        config = stored.description.model
+        config, weights = stored.description.model, ModelWeights.read(stored.weights_file)
+        self.trained_on = weights.photos
         self.clip = Clip(config.clip)
-        self.text_tower = self.clip.text().to(device)
-        vit = self.clip.vision()
+        self.text_encoder = text_encoder(config, self.clip, weights.text_encoder).to(device)
+        vit = self.clip.vision() if config.generator.f_module else None
         with torch.device("meta"):  # Skips drawing weights that are about to be replaced.
-            generator = Generator(config.generator, vit)
+            generator = build_generator(config, self.clip, vit)
         try:
-            generator.load_state_dict(read_weights(stored.weights_file), assign=True)
+            generator.load_state_dict(weights.generator, assign=True)
         except RuntimeError:
             raise UserError(
                 f"{stored.weights_file} does not fit the config beside it. Export the model again."
@@ -42,29 +53,110 @@ class Model:
         self.generator = generator.eval().requires_grad_(False)
 
     @classmethod
-    def load(cls, path: str | PathLike[str], device: str = "auto") -> Self:
-        return cls(find_model(Path(path)), pick_device(device))
+    def load(cls, model: str | PathLike[str], device: str = "auto") -> Self:
+        return cls(find_model(model), pick_device(device))
 
     def generate(
-        self, prompts: str | Sequence[str], seed: int = 0, count: int = 1
+        self,
+        prompts: str | Sequence[str],
+        seed: int = 0,
+        count: int = 1,
+        *,
+        truncation: Truncation = "auto",
+        best_of: int = 1,
     ) -> list[Image.Image]:
         """`count` pictures of each prompt in turn, from the seeds `seed`, `seed + 1` and so on.
 
-        A picture depends on its prompt and its seed, and never on the other prompts.
+        A picture depends on its prompt and on `info["seed"]`, and never on the other prompts.
+        With `best_of`, each is the one that CLIP finds nearest its prompt among that many seeds.
         """
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        return list(self.pictures(prompts, seed, count, truncation=truncation, best_of=best_of))
+
+    def pictures(
+        self,
+        prompts: str | Sequence[str],
+        seed: int = 0,
+        count: int = 1,
+        *,
+        truncation: Truncation = "auto",
+        best_of: int = 1,
+    ) -> Iterator[Image.Image]:
+        """`generate`'s pictures as they are drawn, for more of them than memory holds."""
+        if count < 1 or best_of < 1:
+            raise UserError("The count and best_of must be 1 or more.")
+        prompts = self._checked(prompts)
+        seeds = range(seed, seed + count * best_of)
+        noise = truncated(self._noise(seeds), self.truncation(truncation))
+        drawn = self._drawn(self._encode(prompts), noise, seeds)
+        if best_of == 1:
+            return drawn
+        return (self._best(list(islice(drawn, best_of)), p) for p in prompts for _ in range(count))
+
+    def interpolate(
+        self,
+        prompts: str | Sequence[str],
+        seeds: tuple[int, int] = (0, 0),
+        frames: int = 8,
+        *,
+        truncation: Truncation = "auto",
+    ) -> list[Image.Image]:
+        """Frames from the first prompt and seed to the second. One prompt serves both ends."""
+        prompts = self._checked(prompts)
+        if len(prompts) > 2 or (prompts[0], seeds[0]) == (prompts[-1], seeds[1]):
+            raise UserError("An interpolation has two ends. Give two prompts, two seeds or both.")
+        if not 2 <= frames <= MOST_FRAMES:
+            raise UserError(f"An interpolation takes 2 to {MOST_FRAMES} frames, not {frames}.")
+        shares, text = torch.linspace(0, 1, frames), self._encode(prompts)
+        start, end = self._noise(seeds)
+        noise = truncated(between(start, end, shares), self.truncation(truncation))
+        return draw(self.generator, noise, torch.lerp(text[0], text[-1], shares[:, None]))
+
+    def truncation(self, asked: Truncation) -> float | None:
+        if asked == "auto":
+            return self.description.model.generator.truncation
+        if asked is not None and not (isinstance(asked, int | float) and 0 <= asked < math.inf):
+            raise UserError(f"The truncation cannot be {asked!r}. Give 0 or more, such as 0.88.")
+        return asked
+
+    def _checked(self, given: str | Sequence[str]) -> list[str]:
+        prompts = [given] if isinstance(given, str) else list(given)
         if not prompts or not all(prompt.strip() for prompt in prompts):
             raise UserError("A prompt is empty. Describe the picture that you want.")
-        if seed < 0 or count < 1:
-            raise UserError("The seed must be 0 or more, and the count 1 or more.")
-        for prompt in self.text_tower.too_long(prompts):
-            say(f"CLIP reads about 75 words and ignores the rest of: {prompt[:60]}...")
+        for message in self.text_encoder.omissions(prompts):
+            say(message)
+        return prompts
+
+    @tensor_float32(False)
+    def _encode(self, prompts: Sequence[str]) -> Tensor:
+        return self.text_encoder.encode(prompts)
+
+    def _noise(self, seeds: Sequence[int]) -> Tensor:
+        if min(seeds) < 0:
+            raise UserError("A seed must be 0 or more.")
         width = self.description.model.generator.noise_width
-        seeds = range(seed, seed + count)
         noise = [np.random.default_rng(s).standard_normal(width, dtype=np.float32) for s in seeds]
-        with tensor_float32(False):
-            text = self.text_tower.encode(prompts).repeat_interleave(count, dim=0)
-        return draw(self.generator, torch.from_numpy(np.stack(noise * len(prompts))), text)
+        return torch.from_numpy(np.stack(noise))
+
+    def _drawn(self, text: Tensor, noise: Tensor, seeds: range) -> Iterator[Image.Image]:
+        """Each text with each noise."""
+        for numbers in torch.arange(len(text) * len(noise)).split(PICTURES_AT_ONCE):
+            which = numbers % len(noise)
+            pictures = draw(self.generator, noise[which], text[numbers // len(noise)])
+            for picture, nth in zip(pictures, which.tolist(), strict=True):
+                picture.info["seed"] = seeds[nth]
+                yield picture
+
+    @cached_property
+    def _judge(self) -> VisionTower:
+        return self.clip.native_vision().to(self.device)
+
+    @torch.no_grad()
+    @tensor_float32(False)
+    def _best(self, candidates: Sequence[Image.Image], prompt: str) -> Image.Image:
+        pixels = torch.from_numpy(np.stack([np.asarray(c) for c in candidates])).to(self.device)
+        seen = [self._judge(from_bytes(p), embed=True)[1] for p in pixels.split(PICTURES_AT_ONCE)]
+        scores = F.cosine_similarity(torch.cat(seen).cpu(), self.clip.text().encode([prompt]))
+        return candidates[int(scores.argmax())]
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import ceil
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from cafegan.storage import atomic
 GRID_WIDTH, SMALLEST_CELL, GAP = 1400, 128, 8
 FONT_SIZE, LINE_HEIGHT, LETTER_WIDTH, MOST_LINES = 14, 17, 7, 4
 MOST_IN_GRID = 256
+FRAME_MS = 100
 
 
 def save_png(image: Image.Image, path: Path) -> None:
@@ -21,23 +22,38 @@ def save_png(image: Image.Image, path: Path) -> None:
 
 
 def save_samples(
-    images: Sequence[Image.Image], prompts: Sequence[str], seed: int, out: Path
+    images: Iterable[Image.Image], prompts: Sequence[str], count: int, out: Path
 ) -> Path:
-    """Write what `Model.generate` gave, and return the grid's path."""
-    count = len(images) // len(prompts)
+    """Write a model's `count` pictures of each prompt as they come, and return the grid's path."""
+    each = min(count, MOST_IN_GRID)
+    labels, shown = prompts[: MOST_IN_GRID // each], []
     for position, image in enumerate(images):
-        number, offset = divmod(position, count)
+        number, nth = divmod(position, count)
         words = "-".join(re.findall(r"[a-z0-9]+", prompts[number].lower()))[:80] or "prompt"
-        save_png(image, out / f"{number:03d}-{words}-seed{seed + offset}.png")
-    save_png(grid(images, prompts), out / "grid.png")
+        save_png(image, out / f"{number:03d}-{words}-seed{image.info['seed']}.png")
+        if number < len(labels) and nth < each:
+            shown.append(image)
+    save_png(grid(shown, labels), out / "grid.png")
     return out / "grid.png"
 
 
+def save_interpolation(frames: Sequence[Image.Image], out: Path, gif: bool) -> list[Path]:
+    side = frames[0].width
+    strip = Image.new("RGB", (side * len(frames), side))
+    for number, frame in enumerate(frames):
+        strip.paste(frame, (number * side, 0))
+    save_png(strip, out / "interpolation.png")
+    if not gif:
+        return [out / "interpolation.png"]
+    first, *rest = [*frames, *frames[-2:0:-1]]  # There and back, so that the loop has no jump.
+    with atomic(out / "interpolation.gif") as partial:
+        first.save(partial, "GIF", save_all=True, append_images=rest, duration=FRAME_MS, loop=0)
+    return [out / "interpolation.png", out / "interpolation.gif"]
+
+
 def grid(images: Sequence[Image.Image], prompts: Sequence[str]) -> Image.Image:
-    """A panel for each prompt, with its pictures above it. Shows at most `MOST_IN_GRID`."""
-    stride = len(images) // len(prompts)
-    count = min(stride, MOST_IN_GRID)
-    prompts = prompts[: MOST_IN_GRID // count]
+    """A panel for each prompt, with its pictures above it."""
+    count = len(images) // len(prompts)
     cell = max(images[0].width, SMALLEST_CELL)
     across = min(count, max(1, GRID_WIDTH // cell))
     width, height = across * cell, ceil(count / across) * cell
@@ -50,7 +66,7 @@ def grid(images: Sequence[Image.Image], prompts: Sequence[str]) -> Image.Image:
     pen, font = ImageDraw.Draw(page), ImageFont.load_default(FONT_SIZE)
     for number, label in enumerate(labels):
         left, top = GAP + number % columns * pitch[0], GAP + number // columns * pitch[1]
-        for nth, image in enumerate(images[number * stride : number * stride + count]):
+        for nth, image in enumerate(images[number * count : (number + 1) * count]):
             corner = left + nth % across * cell, top + nth // across * cell
             page.paste(image.resize((cell, cell), Image.Resampling.BICUBIC), corner)
         for nth, line in enumerate(label):

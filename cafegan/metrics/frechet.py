@@ -10,6 +10,8 @@ from torch import Tensor
 class Gaussian(NamedTuple):
     mean: Tensor
     covariance: Tensor
+    rows: int = 0
+    """How many it was fitted to, where that is known."""
 
 
 class Moments:
@@ -30,14 +32,21 @@ class Moments:
     def gaussian(self, combine: Callable[[Tensor], Tensor] = Tensor.cpu) -> Gaussian:
         count = int(combine(torch.tensor(self.count)))
         mean = combine(self.total) / count
-        return Gaussian(mean, (combine(self.products) - count * mean.outer(mean)) / (count - 1))
+        covariance = (combine(self.products) - count * mean.outer(mean)) / (count - 1)
+        return Gaussian(mean, covariance, count)
 
 
 def frechet_distance(a: Gaussian, b: Gaussian) -> float:
     # tr sqrt(AB) comes from the symmetric sqrt(A) B sqrt(A). Its eigenvalues are real even when
     # there are fewer samples than features.
     values, vectors = torch.linalg.eigh(a.covariance)
-    root = vectors * values.clamp(min=0).sqrt()
-    overlap = torch.linalg.eigvalsh(root.T @ b.covariance @ root).clamp(min=0).sqrt().sum()
+    root = (vectors * values.sqrt())[:, _significant(values)]
+    values = torch.linalg.eigvalsh(root.T @ b.covariance @ root)
+    overlap = values[_significant(values)].sqrt().sum()
     spread = a.covariance.trace() + b.covariance.trace() - 2 * overlap
     return float(((a.mean - b.mean).square().sum() + spread).clamp(min=0))
+
+
+def _significant(eigenvalues: Tensor) -> Tensor:
+    """The others are zeros with rounding noise, which a square root would magnify."""
+    return eigenvalues > eigenvalues[-1:].clamp(min=0) * torch.finfo(eigenvalues.dtype).eps

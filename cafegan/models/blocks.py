@@ -4,31 +4,56 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cafegan.models.layers import SLOPE, BatchNorm, Conv, EnlargingConv, enlarge
+from cafegan.models.layers import SLOPE, BatchNorm, BatchStatistics, Conv, EnlargingConv, enlarge
 
 REDUCTION = 32
 
 
-class Fuse(nn.Module):
-    """Affine, LeakyReLU, affine, LeakyReLU.
+class Affines(nn.Module):
+    """Scales and shifts for each channel, each a two-layer MLP of the condition.
 
-    Each of the two scales and two shifts is a two-layer MLP of the condition. The four are
-    stacked, in the order scale, shift, scale, shift, and so take two products in all.
+    The MLPs are stacked, in the order scale, shift, scale, shift, and so take two products in all.
     """
 
-    def __init__(self, condition_width: int, channels: int, hidden: int | None) -> None:
+    def __init__(self, condition_width: int, channels: int, hidden: int | None, count: int) -> None:
         super().__init__()
         hidden = hidden or channels
-        self.hidden = nn.Linear(condition_width, 4 * hidden)
-        self.weight = nn.Parameter(torch.zeros(4, channels, hidden))
-        self.bias = nn.Parameter(torch.tensor([[1.0], [0.0], [1.0], [0.0]]).repeat(1, channels))
+        self.hidden = nn.Linear(condition_width, 2 * count * hidden)
+        self.weight = nn.Parameter(torch.zeros(2 * count, channels, hidden))
+        self.bias = nn.Parameter(torch.tensor([[1.0], [0.0]]).repeat(count, channels))
+
+    def coefficients(self, condition: Tensor) -> tuple[Tensor, ...]:
+        hidden = F.relu(self.hidden(condition)).unflatten(1, (len(self.bias), -1)).transpose(0, 1)
+        outputs = torch.baddbmm(self.bias[:, None], hidden, self.weight.transpose(1, 2))
+        return outputs[:, :, None, None].unbind()
+
+
+def _activated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return F.leaky_relu_((x * scale).add_(shift), SLOPE)
+
+
+class Fuse(Affines):
+    """Affine, LeakyReLU, affine, LeakyReLU."""
+
+    def __init__(self, condition_width: int, channels: int, hidden: int | None) -> None:
+        super().__init__(condition_width, channels, hidden, count=2)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        hidden = F.relu(self.hidden(condition)).unflatten(1, (4, -1)).transpose(0, 1)
-        outputs = torch.baddbmm(self.bias[:, None], hidden, self.weight.transpose(1, 2))
-        scale0, shift0, scale1, shift1 = outputs[:, :, None, None].unbind()
-        x = F.leaky_relu_((x * scale0).add_(shift0), SLOPE)
-        return F.leaky_relu_((x * scale1).add_(shift1), SLOPE)
+        scale0, shift0, scale1, shift1 = self.coefficients(condition)
+        return _activated(_activated(x, scale0, shift0), scale1, shift1)
+
+
+class NormalisedFuse(Affines):
+    """Batch norm, affine, LeakyReLU. The first two make one scale and one shift."""
+
+    def __init__(self, condition_width: int, channels: int, hidden: int | None) -> None:
+        super().__init__(condition_width, channels, hidden, count=1)
+        self.norm = BatchStatistics(channels)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        (scale, shift), (mean, reciprocal) = self.coefficients(condition), self.norm.measure(x)
+        scale = scale * reciprocal
+        return _activated(x, scale.to(x.dtype), (shift - mean * scale).to(x.dtype))
 
 
 class CoordinateAttention(nn.Module):
@@ -101,4 +126,26 @@ class UpBlock(nn.Module):
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         residual = self.conv1(self.attention1(self.fuse1(x, condition)))
         residual = self.conv2(self.attention2(self.fuse2(residual, condition)))
+        return residual + enlarge(self.shortcut(x), self.side)
+
+
+class NormalisedUpBlock(nn.Module):
+    """DF-GAN+'s up block: two fusion blocks, each with two normalised affines and convolutions."""
+
+    def __init__(
+        self, condition_width: int, inputs: int, outputs: int, side: int, affine_width: int | None
+    ) -> None:
+        super().__init__()
+        self.side = side
+        widths = (inputs, outputs, outputs, outputs)
+        self.fuses = nn.ModuleList(NormalisedFuse(condition_width, w, affine_width) for w in widths)
+        # A bias before a batch norm would do nothing.
+        later = [Conv(outputs, outputs, 3, bias=last) for last in (False, False, True)]
+        self.convs = nn.ModuleList([EnlargingConv(inputs, outputs, side, bias=False), *later])
+        self.shortcut = Conv(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        residual = x
+        for fuse, conv in zip(self.fuses, self.convs, strict=True):
+            residual = conv(fuse(residual, condition))
         return residual + enlarge(self.shortcut(x), self.side)

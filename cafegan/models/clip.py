@@ -1,7 +1,7 @@
 """The frozen CLIP: open_clip's weights and tokenizer, with only the arithmetic that we need."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import compress
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cafegan.config.schema import ClipConfig
 from cafegan.errors import UserError, unknown
+from cafegan.models.pixels import resized
 from cafegan.models.transformer import Block, Frozen, FrozenLinear, FrozenNorm, layer
 from cafegan.pretrained import download, read_weights
 
@@ -25,16 +26,24 @@ class Clip:
     def __init__(self, config: ClipConfig) -> None:
         self.config = config
         self.layout = _layout(config.name)
-        self.weights = _weights(config)
         self.name = f"{config.name}/{config.pretrained}"
         self.embedding_width: int = self.layout["embed_dim"]
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        return _weights(self.config)
 
     def vision(self, **changes: Any) -> "VisionTower":
         """The image tower, with the model's input settings unless `changes` replace them."""
         return VisionTower(self.weights, self.layout, self.config.model_copy(update=changes))
 
+    def native_vision(self, preprocessing: str = "clip") -> "VisionTower":
+        """The image tower at the size that CLIP was trained on, for judging pictures."""
+        side = self.layout["vision_cfg"]["image_size"]
+        return self.vision(image_size=side, preprocessing=preprocessing)
+
     def text(self) -> "TextTower":
-        return TextTower(self.weights, self.layout, self.config.name)
+        return TextTower(self)
 
 
 class VisionTower(nn.Module):
@@ -45,7 +54,6 @@ class VisionTower(nn.Module):
         shape = layout["vision_cfg"]
         self.patch: int = shape["patch_size"]
         self.width: int = shape["width"]
-        self.embedding_width: int = layout["embed_dim"]
         self.image_size = config.image_size
         self.as_galip = config.preprocessing == "galip"
         self.grid, remainder = divmod(config.image_size, self.patch)
@@ -98,13 +106,8 @@ class VisionTower(nn.Module):
             )
 
     def _patches(self, images: Tensor) -> Tensor:
-        if images.shape[1:3] != (self.image_size, self.image_size):
-            images = F.interpolate(
-                images.permute(0, 3, 1, 2).float(),
-                self.image_size,
-                mode="nearest" if self.as_galip else "bicubic",
-                antialias=not self.as_galip,
-            ).permute(0, 2, 3, 1)
+        mode = "nearest" if self.as_galip else "bicubic"
+        images = resized(images, self.image_size, mode, antialias=not self.as_galip)
         images = images * self.colours.weight[0] + self.colours.weight[1]
         squares = images.reshape(-1, self.grid, self.patch, self.grid, self.patch * 3)
         return squares.transpose(2, 3).flatten(3)
@@ -119,19 +122,21 @@ class VisionTower(nn.Module):
 
 
 class TextTower(nn.Module):
-    def __init__(self, weights: Mapping[str, Tensor], layout: Mapping[str, Any], name: str) -> None:
+    def __init__(self, clip: Clip) -> None:
         super().__init__()
-        shape = layout["text_cfg"]
-        self.name = name
+        weights, layout, shape = clip.weights, clip.layout, clip.layout["text_cfg"]
+        self.name, self.identity = clip.config.name, clip.name
+        self.tensors: dict[str, Tensor] = {}
+        """What a model must store of it: nothing."""
         self.words = Frozen(weights["token_embedding.weight"])
         self.positions = Frozen(weights["positional_embedding"])
         self.blocks = _blocks(weights, "", shape["layers"], shape["heads"], layout, causal=True)
         self.last_norm = FrozenNorm(*layer(weights, "ln_final."))
         self.projection = Frozen(weights["text_projection"])
 
-    @cached_property
+    @property
     def tokenize(self) -> Callable[[list[str]], Tensor]:
-        return open_clip.get_tokenizer(self.name)
+        return _tokenizer(self.name)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = F.embedding(tokens, self.words.weight) + self.positions.weight[: tokens.shape[1]]
@@ -140,10 +145,11 @@ class TextTower(nn.Module):
         last = x[torch.arange(len(x), device=x.device), _ends(tokens)]
         return self.last_norm(last) @ self.projection.weight
 
-    def too_long(self, captions: Sequence[str]) -> list[str]:
-        """The captions that fill CLIP's context, and so lose their ends."""
-        tokens = self.tokenize(list(captions))
-        return list(compress(captions, (_ends(tokens) == tokens.shape[1] - 1).tolist()))
+    def omissions(self, prompts: Sequence[str]) -> list[str]:
+        """A sentence for each prompt that fills CLIP's context, and so loses its end."""
+        tokens = self.tokenize(list(prompts))
+        too_long = compress(prompts, (_ends(tokens) == tokens.shape[1] - 1).tolist())
+        return [f"CLIP reads about 75 words and ignores the rest of: {p[:60]}..." for p in too_long]
 
     @torch.no_grad()
     def encode(self, captions: Sequence[str]) -> Tensor:
@@ -156,6 +162,11 @@ class TextTower(nn.Module):
             cut = tokens[chosen, : int(lengths[chosen].max())]
             embeddings[chosen] = self(cut.to(self.words.weight.device)).cpu()
         return embeddings[[rows[caption] for caption in captions]]
+
+
+@cache
+def _tokenizer(name: str) -> Callable[[list[str]], Tensor]:
+    return open_clip.get_tokenizer(name)
 
 
 def _ends(tokens: Tensor) -> Tensor:

@@ -1,19 +1,35 @@
-"""The discriminator, which judges frozen CLIP features at several depths against a caption."""
+"""The discriminators, which judge a picture's CLIP features or its pixels against a caption."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cafegan.config.schema import DiscriminatorConfig
 from cafegan.models.clip import VisionTower
-from cafegan.models.layers import Conv, leaky_relu
+from cafegan.models.layers import Conv, halve, leaky_relu
 
 
 class Discriminator(nn.Module):
-    def __init__(self, config: DiscriminatorConfig, vit: VisionTower) -> None:
+    head: "Head"
+    taps: tuple[int, ...] = ()
+    """The ViT blocks whose patch tokens it reads. With none, its one level is the pixels."""
+
+    def features(self, levels: Sequence[Tensor]) -> list[Tensor]:
+        """The trainable features at each scale. The head reads the last."""
+        raise NotImplementedError
+
+    def forward(self, levels: Sequence[Tensor], text: Tensor) -> Tensor:
+        return self.head(self.features(levels)[-1], text)[0]
+
+
+class ClipDiscriminator(Discriminator):
+    def __init__(self, config: DiscriminatorConfig, text_width: int, vit: VisionTower) -> None:
         super().__init__()
         vit.require_blocks(max(config.taps) + 1)
+        self.taps = config.taps
         width = config.project_to or vit.width
         self.projections = nn.ModuleList(
             Conv(vit.width, width, 1) if config.project_to else nn.Identity() for _ in config.taps
@@ -21,10 +37,9 @@ class Discriminator(nn.Module):
         self.blocks = nn.ModuleList(ResidualBlock(width, width) for _ in config.taps[1:])
         self.level_gains = nn.ParameterList(torch.zeros(1) for _ in config.taps[1:])
         self.last = ResidualBlock(width, config.channels)
-        self.head = Head(config, vit)
+        self.head = Head(config, text_width, vit.grid, kernel=vit.grid // 2 + 1, padded=False)
 
     def features(self, levels: Sequence[Tensor]) -> list[Tensor]:
-        """The trainable features at each scale. The head reads the last."""
         x, *deeper = [project(x) for project, x in zip(self.projections, levels, strict=True)]
         scales = []
         for index, level in enumerate(deeper):
@@ -32,40 +47,66 @@ class Discriminator(nn.Module):
             scales.append(x)
         return [*scales, self.last(x)]
 
-    def forward(self, levels: Sequence[Tensor], text: Tensor) -> Tensor:
-        return self.head(self.features(levels)[-1], text)[0]
+
+class PixelDiscriminator(Discriminator):
+    """DF-GAN's. Each block halves the map, down to 4 x 4, and the first three double its width."""
+
+    def __init__(self, config: DiscriminatorConfig, text_width: int, side: int) -> None:
+        super().__init__()
+        widths = [max(1, config.channels // 8)]
+        while side > 4:
+            side //= 2
+            widths.append(max(1, config.channels // 2 ** max(0, 3 - len(widths))))
+        widths[-1] = config.channels
+        self.from_rgb = Conv(3, widths[0], 3)
+        self.blocks = nn.Sequential(*(ResidualBlock(*w, halves=True) for w in pairwise(widths)))
+        self.head = Head(config, text_width, side, kernel=3, padded=True)
+
+    def features(self, levels: Sequence[Tensor]) -> list[Tensor]:
+        return [self.blocks(self.from_rgb(levels[0]))]
 
 
 class ResidualBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, halves: bool = False) -> None:
         super().__init__()
-        self.conv1 = Conv(inputs, outputs, 3, bias=False)
+        self.halves = halves
+        kernel, stride = (4, 2) if halves else (3, 1)
+        self.conv1 = Conv(inputs, outputs, kernel, bias=False, stride=stride)
         self.conv2 = Conv(outputs, outputs, 3, bias=False)
         self.shortcut = Conv(inputs, outputs, 1) if inputs != outputs else nn.Identity()
         self.gain = nn.Parameter(torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
         residual = leaky_relu(self.conv2(leaky_relu(self.conv1(x))))
-        return self.shortcut(x) + self.gain * residual
+        # Pooling commutes with the 1x1 shortcut, which then has a quarter of the pixels.
+        return self.shortcut(halve(x) if self.halves else x) + self.gain * residual
 
 
 class Head(nn.Module):
-    """Two unpadded convolutions over the features joined with the text, down to one logit."""
+    """Two convolutions over the features joined with the text, down to one logit."""
 
-    def __init__(self, config: DiscriminatorConfig, vit: VisionTower) -> None:
+    coverage: Tensor
+
+    def __init__(
+        self, config: DiscriminatorConfig, text_width: int, side: int, kernel: int, padded: bool
+    ) -> None:
         super().__init__()
-        kernel = vit.grid // 2 + 1
         self.channels = config.channels
-        joined = config.channels + vit.embedding_width
-        self.joint = Conv(joined, config.head_channels, kernel, bias=False, padded=False)
-        self.logit = Conv(config.head_channels, 1, vit.grid - kernel + 1, bias=False, padded=False)
+        joined = config.channels + text_width
+        self.joint = Conv(joined, config.head_channels, kernel, bias=False, padded=padded)
+        hidden_side = side if padded else side - kernel + 1
+        self.logit = Conv(config.head_channels, 1, hidden_side, bias=False, padded=False)
+        # For each tap of the kernel, the positions at which it meets the map and not padding.
+        inside = F.unfold(torch.ones(1, 1, side, side), kernel, padding=kernel // 2 * padded)
+        self.register_buffer("coverage", inside.view(-1, hidden_side, hidden_side), False)
 
     def forward(self, features: Tensor, *texts: Tensor) -> list[Tensor]:
         """A logit for each sample against each of `texts`, with the image's share done once."""
         image_weight, text_weight = self.joint.weight.tensor_split([self.channels], dim=1)
-        image = torch.conv2d(features.permute(0, 3, 1, 2), image_weight).permute(0, 2, 3, 1)
-        # The text is the same all over the window, so its share is a linear layer.
-        text_weight = text_weight.sum(dim=(2, 3)).T
+        image = F.conv2d(features.permute(0, 3, 1, 2), image_weight, padding=self.joint.padding)
+        image = image.permute(0, 2, 3, 1)
+        # The text is the same all over the map, so its share is a linear layer.
+        text_weight = torch.einsum("oik,khw->ihwo", text_weight.flatten(2), self.coverage)
         logit_weight = self.logit.weight[0].permute(1, 2, 0)
-        hidden = [leaky_relu(image + (text @ text_weight)[:, None, None]) for text in texts]
+        hidden = [leaky_relu(image + torch.tensordot(text, text_weight, 1)) for text in texts]
         return [(h * logit_weight).sum(dim=(1, 2, 3)) for h in hidden]

@@ -1,6 +1,7 @@
 """The generator: F-module, frozen ViT adapter, G-module."""
 
 import copy
+from math import ceil
 from typing import Self
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from cafegan.config.schema import GeneratorConfig
 from cafegan.errors import UserError
-from cafegan.models.blocks import FusionBlock, UpBlock
+from cafegan.models.blocks import FusionBlock, NormalisedUpBlock, UpBlock
 from cafegan.models.clip import VisionTower
 from cafegan.models.layers import Conv, leaky_relu
 
@@ -16,54 +17,48 @@ ADAPTER_GAIN = 0.1
 
 
 class Generator(nn.Module):
-    def __init__(self, config: GeneratorConfig, vit: VisionTower) -> None:
+    def __init__(self, config: GeneratorConfig, text_width: int, vit: VisionTower | None) -> None:
+        """Without `vit` there is no F-module, and the first layer feeds the up blocks."""
         super().__init__()
-        vit.require_blocks(config.adapter_blocks)
-        if config.resolutions[0] < vit.grid:
+        self.config, self.text_width = config, text_width
+        condition_width, affine_width = config.noise_width + text_width, config.affine_width
+        self.grid = vit.grid if vit else ceil(config.resolutions[0] / 2)
+        if config.resolutions[0] < self.grid:
             raise UserError(
-                f"--model.generator.resolutions must start at CLIP's grid, {vit.grid}, or above."
+                f"--model.generator.resolutions must start at CLIP's grid, {self.grid}, or above."
             )
-        self.config = config
-        text_width = vit.embedding_width
-        condition_width = config.noise_width + text_width
 
         self.projection = _identity(text_width) if config.project_text else nn.Identity()
         stem_width = condition_width if config.text_in_stem else config.noise_width
-        self.stem = nn.Linear(stem_width, config.fusion_channels * vit.grid**2)
+        stem_channels = config.fusion_channels if vit else config.channels[0]
+        self.stem = nn.Linear(stem_width, stem_channels * self.grid**2)
         self.fusion = nn.ModuleList(
-            FusionBlock(
-                condition_width,
-                config.fusion_channels,
-                config.affine_width,
-                config.fusion_attention,
-            )
-            for _ in range(config.fusion_blocks)
+            FusionBlock(condition_width, stem_channels, affine_width, config.fusion_attention)
+            for _ in range(config.fusion_blocks if vit else 0)
         )
-        self.adapter = Adapter(config, condition_width, vit)
+        self.adapter = Adapter(config, condition_width, vit) if vit else None
         inputs = (config.channels[0], *config.channels[:-1])
         self.up = nn.ModuleList(
-            UpBlock(condition_width, *shape, config.affine_width, config.up_attention)
+            UpBlock(condition_width, *shape, affine_width, config.up_attention)
+            if config.up_block == "plain"
+            else NormalisedUpBlock(condition_width, *shape, affine_width)
             for shape in zip(inputs, config.channels, config.resolutions, strict=True)
         )
         self.to_rgb = Conv(config.channels[-1], 3, 3)
+        self.bound = nn.Tanh() if config.tanh else nn.Identity()
 
     def forward(self, noise: Tensor, text: Tensor) -> Tensor:
-        """Images that aim for [-1, 1]. Nothing bounds them."""
+        """Images that aim for [-1, 1]. Without the tanh, nothing bounds them."""
         condition = torch.cat([noise, self.projection(text)], dim=1)
-        grid = self.adapter.vit.grid
         x = self.stem(condition if self.config.text_in_stem else noise)
-        x = x.unflatten(1, (-1, grid, grid)).permute(0, 2, 3, 1).contiguous()
-        for block in self.fusion:
+        x = x.unflatten(1, (-1, self.grid, self.grid)).permute(0, 2, 3, 1).contiguous()
+        for block in (*self.fusion, *filter(None, [self.adapter]), *self.up):
             x = block(x, condition)
-        x = self.adapter(x, condition)
-        for block in self.up:
-            x = block(x, condition)
-        return self.to_rgb(leaky_relu(x))
+        return self.bound(self.to_rgb(leaky_relu(x)))
 
     def copy(self) -> Self:
         """An independent generator that shares only the frozen ViT."""
-        vit = self.adapter.vit
-        return copy.deepcopy(self, {id(vit): vit})
+        return copy.deepcopy(self, {id(self.adapter.vit): self.adapter.vit} if self.adapter else {})
 
 
 class Adapter(nn.Module):
@@ -71,6 +66,7 @@ class Adapter(nn.Module):
 
     def __init__(self, config: GeneratorConfig, condition_width: int, vit: VisionTower) -> None:
         super().__init__()
+        vit.require_blocks(config.adapter_blocks)
         self.depth, self.prompt_blocks = config.adapter_blocks, config.prompt_blocks
         # 5x5 at the paper's size. On a smaller grid the outer taps would only meet padding.
         kernel = min(5, 2 * vit.grid - 1)

@@ -27,11 +27,22 @@ def enlarge(x: Tensor, side: int) -> Tensor:
         return F.interpolate(x.permute(0, 3, 1, 2), side, mode="nearest").permute(0, 2, 3, 1)
 
 
+def halve(x: Tensor) -> Tensor:
+    return F.avg_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+
+
 class Conv(nn.Conv2d):
     def __init__(
-        self, inputs: int, outputs: int, kernel: int, bias: bool = True, padded: bool = True
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        bias: bool = True,
+        padded: bool = True,
+        stride: int = 1,
     ) -> None:
-        super().__init__(inputs, outputs, kernel, padding=kernel // 2 if padded else 0, bias=bias)
+        padding = (kernel - 1) // 2 if padded else 0
+        super().__init__(inputs, outputs, kernel, stride, padding, bias=bias)
         self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,8 +52,8 @@ class Conv(nn.Conv2d):
 class EnlargingConv(Conv):
     """Nearest-neighbour upsampling to `side`, then a 3x3 convolution."""
 
-    def __init__(self, inputs: int, outputs: int, side: int) -> None:
-        super().__init__(inputs, outputs, 3)
+    def __init__(self, inputs: int, outputs: int, side: int, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, 3, bias)
         self.side = side
 
     def forward(self, x: Tensor) -> Tensor:
@@ -61,8 +72,8 @@ def unpooled(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variance
 
 
-class BatchNorm(nn.Module):
-    """Batch norm that keeps no running average.
+class BatchStatistics(nn.Module):
+    """What a batch norm divides by. It keeps no running average.
 
     In training, `pool` may widen the batch's statistics, for instance to other processes.
     Otherwise the stored statistics are used, which `calibrate` measures for the weights at hand.
@@ -73,20 +84,30 @@ class BatchNorm(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(channels))
-        self.bias = nn.Parameter(torch.zeros(channels))
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("variance", torch.ones(channels))
         self.pool: Pool = unpooled
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
+    def measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each channel's mean, and the reciprocal of its deviation."""
         mean, variance = self.mean, self.variance
         if self.training:
-            variance, mean = torch.var_mean(x.flatten(0, -2), dim=0, correction=0)
-            mean, variance = self.pool(mean, variance)
-        return (x - mean) * (self.weight * torch.rsqrt(variance + 1e-5)) + self.bias
+            rows = x.to(mean.dtype).flatten(0, -2)
+            mean = rows.mean(dim=0)  # `var_mean` down a column is several times slower on a CPU.
+            mean, variance = self.pool(mean, (rows - mean.detach()).square().mean(dim=0))
+        return mean, torch.rsqrt(variance + 1e-5)
 
 
-def batch_norms(network: nn.Module) -> list[BatchNorm]:
-    return [module for module in network.modules() if isinstance(module, BatchNorm)]
+class BatchNorm(BatchStatistics):
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels)
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, reciprocal = self.measure(x)
+        return (x - mean) * (self.weight * reciprocal) + self.bias
+
+
+def batch_norms(network: nn.Module) -> list[BatchStatistics]:
+    return [module for module in network.modules() if isinstance(module, BatchStatistics)]

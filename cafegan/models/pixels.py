@@ -1,6 +1,7 @@
-"""Between 8-bit pixels and the networks' range of [-1, 1]."""
+"""Images: between 8-bit pixels and the networks' range of [-1, 1], and between sizes."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -15,3 +16,11 @@ def bounded(images: Tensor) -> Tensor:
 
 def to_bytes(images: Tensor) -> Tensor:
     return ((bounded(images) + 1) * 127.5).round().to(torch.uint8)
+
+
+def resized(images: Tensor, side: int, mode: str = "bicubic", antialias: bool = True) -> Tensor:
+    """Squares of `side`. Antialiased, the result is Pillow's."""
+    if images.shape[1:3] == (side, side):
+        return images
+    planes = images.permute(0, 3, 1, 2).float()
+    return F.interpolate(planes, side, mode=mode, antialias=antialias).permute(0, 2, 3, 1)

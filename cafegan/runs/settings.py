@@ -4,13 +4,16 @@ from pathlib import Path
 
 from cafegan.config.resolve import differences, merge, resolve, validate
 from cafegan.config.schema import Config
-from cafegan.config.settings import Settings, flatten, read_settings
+from cafegan.config.settings import Settings, flag, flatten, read_settings
 from cafegan.errors import UserError
 from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
+from cafegan.runs.stored import Description, find_model
 
 # Decided when a run first starts. They then hold, unless the user names another value.
 DECIDED_ONCE = ("precision", "compile", "micro_batches")
+# A warm start can add these parts to a generator and leave its pictures as they were.
+ADDABLE = ("project_text", "text_in_stem", "fusion_attention", "up_attention")
 
 
 def settings_for_run(chosen: Settings) -> Config:
@@ -18,7 +21,9 @@ def settings_for_run(chosen: Settings) -> Config:
     chosen = merge(chosen)
     if chosen.get("start_from") and not chosen.get("run"):
         raise UserError("--from starts a new run. Name its folder with --run.")
-    run = RunFolder(Path(chosen["run"]).expanduser() if chosen.get("run") else resolve(chosen).run)
+    if chosen.get("start_from") and chosen.get("init"):
+        raise UserError("--from takes a whole state, and --init only weights. Give one of them.")
+    run = RunFolder(Path(chosen["run"]).expanduser() if chosen.get("run") else _new(chosen).run)
     begun = run.checkpoints() or chosen.keys() <= {"run"}
     if begun and run.exists() and run.config_file.exists():
         undecided = {name for name in DECIDED_ONCE if chosen.get(name) in (None, "auto")}
@@ -26,15 +31,28 @@ def settings_for_run(chosen: Settings) -> Config:
         return validate(merge(read_settings(run.config_file), changes, {"run": run.path}))
     if chosen.get("start_from"):
         parent = Checkpoint(Path(chosen["start_from"]).expanduser()).config
-        inherited = flatten(parent.model_dump(exclude={"device", "workers", *DECIDED_ONCE}))
+        inherited = flatten(parent.model_dump(exclude={"device", "workers", "init", *DECIDED_ONCE}))
         return validate(merge(inherited, chosen))
-    return resolve(chosen)
+    return _new(chosen)
+
+
+def _new(chosen: Settings) -> Config:
+    """With --init, the model's recipe, size and changes to them are the defaults."""
+    if not chosen.get("init"):
+        return resolve(chosen)
+    about = find_model(chosen["init"]).description
+    preset = {"recipe": about.recipe, "size": about.size}
+    usual = flatten(resolve(preset | {"data": "."}).model.model_dump(), "model.")
+    own = flatten(about.model.model_dump(), "model.")
+    return resolve(merge(preset, {k: v for k, v in own.items() if v != usual[k]}, chosen))
 
 
 def check_resume(config: Config, data_fingerprint: str, checkpoint: Checkpoint) -> None:
     """Refuse to continue a run as a different experiment."""
     if config.start_from not in (None, checkpoint.config.start_from):
         raise UserError(f"--from starts a new run, and {config.run} has begun. Name another --run.")
+    if config.init not in (None, checkpoint.config.init):
+        raise UserError(f"--init starts a new run, and {config.run} has begun. Name another --run.")
     changes = differences(checkpoint.config, config)
     if checkpoint.manifest["data"] != data_fingerprint:
         changes.insert(0, f"data differs from what is in {config.data or 'the shapes'}")
@@ -52,3 +70,16 @@ def check_fork(config: Config, checkpoint: Checkpoint) -> None:
         )
     if damage := checkpoint.damage():
         raise UserError(f"Cannot start from {checkpoint.path}: {damage}. Choose an earlier one.")
+
+
+def check_init(config: Config, about: Description) -> None:
+    """Refuse weights that would mean something else in this run's generator."""
+    shaping = {"clip": {"name", "pretrained", "image_size"}, "text": {"encoder"}, "generator": True}
+    theirs, ours = (flatten(m.model_dump(include=shaping)) for m in (about.model, config.model))  # type: ignore[arg-type]
+    for name, value in theirs.items():
+        added = name.removeprefix("generator.") in ADDABLE and ours[name]
+        if value != ours[name] and not added and name != "generator.truncation":
+            raise UserError(
+                f"Cannot start from {config.init}: its {flag('model.' + name)} is {value}, not "
+                f"{ours[name]}. Leave that setting, --recipe and --size to the model."
+            )

@@ -10,7 +10,8 @@ from cafegan.data.writer import write_dataset
 from cafegan.errors import UserError
 from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
-from cafegan.runs.settings import check_fork, check_resume
+from cafegan.runs.settings import check_fork, check_init, check_resume
+from cafegan.runs.stored import StoredModel, find_model
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def open_inputs(config: Config, ranks: int) -> Inputs:
             f"--batch-size {config.batch_size} is larger than the dataset, which has "
             f"{train.samples} train samples. Lower it, or add data."
         )
-    held_out = Dataset.open(config.eval_data) if config.eval_data else dataset
+    held_out = Dataset.open(config.eval_data, bare="test") if config.eval_data else dataset
     test = held_out.split("test") if config.eval_data or held_out.has("test") else None
     total_steps = config.total_steps(train.samples)
     return Inputs(
@@ -67,6 +68,15 @@ def starting_checkpoint(config: Config, inputs: Inputs) -> Checkpoint | None:
         _check_length(parent, inputs)
         checkpoint = run.adopt(parent, config, inputs.train.fingerprint)
     return checkpoint
+
+
+def starting_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel | None:
+    """`--init`'s model, until the run has a checkpoint of its own."""
+    if checkpoint or not config.init:
+        return None
+    model = find_model(config.init)
+    check_init(config, model.description)
+    return model
 
 
 def _check_length(checkpoint: Checkpoint, inputs: Inputs) -> None:

@@ -1,4 +1,4 @@
-"""CAFE-GAN's equations 8-11. `real` and `fake` are frozen CLIP features, C(x), at each depth."""
+"""CAFE-GAN's equations 8-11. `real` and `fake` are C(x): CLIP's features, or the pixels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -9,14 +9,14 @@ from torch import Tensor
 from cafegan.config.schema import Config
 from cafegan.console import say
 from cafegan.devices import cores_per_rank, memory_bytes
+from cafegan.models.networks import Networks
 from cafegan.ranks import Ranks
-from cafegan.training.networks import Networks
 from cafegan.training.step import autocast
 
 # Compiling takes about a minute, which shorter runs would not win back.
 FEWEST_STEPS_TO_COMPILE = 2000
 MOST_WORKERS = 8
-# Backward's own tensors, and D's, come on top of the activations that G's graph keeps.
+# Backward's own tensors come on top of the activations that the graphs keep.
 PEAK_PER_KEPT_BYTE = 1.4
 # Weight, gradient, two moments, and the average with its copies.
 BYTES_PER_PARAMETER = 7 * 4
@@ -69,7 +69,7 @@ def _micro_batches(config: Config, networks: Networks, ranks: Ranks) -> int:
 
 
 def _kept_bytes(config: Config, networks: Networks, samples: int) -> int:
-    """What autograd keeps of a pass through G and CLIP."""
+    """What autograd keeps of a step's passes through G, CLIP and D."""
     kept: dict[int, Tensor] = {}
 
     def note(tensor: Tensor) -> None:
@@ -77,8 +77,10 @@ def _kept_bytes(config: Config, networks: Networks, samples: int) -> int:
 
     device = networks.generator.stem.weight.device
     noise = torch.zeros(samples, config.model.generator.noise_width, device=device)
-    text = torch.zeros(samples, networks.vit.embedding_width, device=device)
+    text = torch.zeros(samples, networks.generator.text_width, device=device)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: noise), autocast(config, device):
         images = networks.generator(noise, text)
-        networks.vit(images, config.model.discriminator.taps, config.loss.similarity_weight > 0)
+        levels, _ = networks.perceive(images, config.loss.similarity_weight > 0)
+        for _ in ("real", "fake", "penalty"):
+            networks.discriminator([level.clone() for level in levels], text)
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())

@@ -10,14 +10,19 @@ from cafegan.config.schema import Config
 from cafegan.console import say
 from cafegan.data.index import Index
 from cafegan.data.order import fixed_prompts
-from cafegan.evaluation.evaluator import Evaluator
+from cafegan.evaluation.judges import Judges
+from cafegan.evaluation.passes import Passes
+from cafegan.evaluation.pictures import Drawn
+from cafegan.evaluation.reference import Reference
+from cafegan.evaluation.scoring import Evaluation
 from cafegan.inference.model import draw
 from cafegan.inference.pictures import grid, save_png
-from cafegan.models.clip import Clip
-from cafegan.ranks import Ranks
+from cafegan.models.noise import truncated
+from cafegan.models.text import TextEncoder
 from cafegan.runs.checkpoints import RANKING_METRIC, checkpoint_name
 from cafegan.runs.folder import RunFolder
 from cafegan.training.average import Average
+from cafegan.training.reporting import refresh_report
 from cafegan.training.saving import Saver
 from cafegan.training.tracking import Tracker
 
@@ -31,18 +36,21 @@ class Review:
         self,
         config: Config,
         total_steps: int,
-        ranks: Ranks,
-        clip: Clip,
-        prompt_source: Index,
-        evaluator: Evaluator | None,
+        passes: Passes,
+        encoder: TextEncoder,
+        index: Index,
+        scored: bool,
         tracker: Tracker,
     ) -> None:
-        self.config, self.total_steps, self.ranks, self.clip = config, total_steps, ranks, clip
-        self.prompt_source, self.evaluator, self.tracker = prompt_source, evaluator, tracker
-        self.run = RunFolder(config.run)
+        """`index` gives the prompts and, if the run is `scored`, the real photos."""
+        self.config, self.total_steps, self.passes = config, total_steps, passes
+        self.encoder, self.index, self.scored, self.tracker = encoder, index, scored, tracker
+        self.run, self.ranks = RunFolder(config.run), passes.ranks
+        self.truncation = config.model.generator.truncation
+        self._judges = Judges(self.ranks.device)
 
     def scores_at(self, step: int) -> bool:
-        return self.evaluator is not None and self._due(step, self.config.eval_every)
+        return self.scored and self._due(step, self.config.eval_every)
 
     def __call__(self, step: int, average: Average, saver: Saver) -> None:
         """Do what is due at `step` and not yet on disk, which also covers a resumed run."""
@@ -65,23 +73,26 @@ class Review:
         save_png(grid(pictures, captions), self._grid_file(step))
 
     def _score(self, step: int, average: Average, saver: Saver) -> None:
-        assert self.evaluator is not None
-        scores = self.evaluator.score(average.ready(), [RANKING_METRIC])
+        samples, index = self.config.eval_samples, self.index
+        drawn = Drawn(average.ready(), self.encoder, index, samples, 0, self.truncation)
+        reference = Reference(index, self.config.model.crop_size)
+        scores = Evaluation(drawn, [RANKING_METRIC], reference, self._judges, self.passes, 0).run()
 
         def record() -> None:
             saver.wait()
             self.run.log.amend(step, scores["metrics"])
             self.tracker.log(step, scores["metrics"])
             saver.checkpoint(step).write_scores(scores)
+            refresh_report(self.run)
 
         self.ranks.on_main(record)
         say(f"Step {step}: {RANKING_METRIC} {scores['metrics'][RANKING_METRIC]:.2f}")
 
     @cached_property
     def _grid_inputs(self) -> tuple[list[str], Tensor, Tensor]:
-        index, noise_width = self.prompt_source, self.config.model.generator.noise_width
+        index, noise_width = self.index, self.config.model.generator.noise_width
         # The seed is fixed, so that different runs' grids show the same prompts.
         chosen = fixed_prompts(index.caption_counts, GRID_PROMPTS * GRID_NOISES, noise_width, 0)
         captions = list(map(index.caption, chosen.samples, chosen.captions))[:GRID_PROMPTS]
-        text = self.clip.text().encode(captions).repeat_interleave(GRID_NOISES, dim=0)
-        return captions, torch.from_numpy(chosen.noise), text
+        text = self.encoder.encode(captions).repeat_interleave(GRID_NOISES, dim=0)
+        return captions, truncated(torch.from_numpy(chosen.noise), self.truncation), text

@@ -1,18 +1,18 @@
-"""Writing checkpoints off the training thread, and restoring from them."""
+"""Writing checkpoints off the training thread."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from cafegan.config.schema import Config
 from cafegan.errors import CafeganError, DivergedError
-from cafegan.pretrained import read_weights
+from cafegan.inference.weights import ModelWeights, storable
 from cafegan.runs.checkpoints import (
     GENERATOR_FILE,
     TRAINING_FILE,
@@ -24,6 +24,7 @@ from cafegan.runs.checkpoints import (
 from cafegan.runs.folder import RunFolder
 from cafegan.storage import atomic
 from cafegan.training.average import Average
+from cafegan.training.reporting import refresh_report
 from cafegan.training.step import Step
 
 Tensors = dict[str, Tensor]
@@ -38,21 +39,20 @@ def diverged(step: int, run: RunFolder) -> DivergedError:
     )
 
 
-def restore(checkpoint: Checkpoint, step: Step, average: Average) -> None:
-    state = read_weights(checkpoint.path / TRAINING_FILE)
-    for prefix, learner in (("g/", step.g), ("d/", step.d)):
-        learner.load({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
-    average.load(read_weights(checkpoint.path / GENERATOR_FILE))
-
-
 class Saver:
     """Training pauses only to copy the state. One save is in flight at a time."""
 
     def __init__(
-        self, config: Config, data_fingerprint: str, total_steps: int, writes: bool
+        self,
+        config: Config,
+        data_fingerprint: str,
+        total_steps: int,
+        companions: ModelWeights,
+        writes: bool,
     ) -> None:
+        """`companions` is what every generator file of this run holds besides the generator."""
         self.config, self.data_fingerprint, self.total_steps = config, data_fingerprint, total_steps
-        self.run, self.writes = RunFolder(config.run), writes
+        self.run, self.companions, self.writes = RunFolder(config.run), companions, writes
         self._pending: Future[None] | None = None
         self._started_at = time.monotonic()
 
@@ -73,13 +73,13 @@ class Saver:
         state |= {f"d/{name}": value for name, value in step.d.state().items()}
         if self.writes:
             generator = average.generator.copy()
-            averaged = cache(lambda: _on_cpu(average.calibrate(generator).state_dict()))
+            averaged = cache(lambda: storable(average.calibrate(generator).state_dict()))
             if step.device.type != "cpu":
                 averaged()  # It takes a GPU a moment, and its libraries do not like threads.
             # A thread for each save. One that lingered would keep its OpenMP team, and with more
             # threads than cores OpenMP stops spinning, which slows a CPU's steps by a third.
             thread = ThreadPoolExecutor(1)
-            self._pending = thread.submit(self._write, number, _on_cpu(state), averaged)
+            self._pending = thread.submit(self._write, number, storable(state), averaged)
             thread.shutdown(wait=False)
         self._started_at = time.monotonic()
 
@@ -95,9 +95,11 @@ class Saver:
             self._pending.exception()
 
     def _write(self, number: int, state: Tensors, averaged: Callable[[], Tensors]) -> None:
-        files = {TRAINING_FILE: state, GENERATOR_FILE: averaged()}
-        if not all(t.isfinite().all() for tensors in files.values() for t in tensors.values()):
+        # A sum is finite only if all of its terms are, and takes one pass and no memory.
+        if not all(t.sum().isfinite() for t in (*state.values(), *averaged().values())):
             raise diverged(number, self.run)
+        model = replace(self.companions, generator=averaged())
+        files = {TRAINING_FILE: state, GENERATOR_FILE: model.tensors()}
         path = self.checkpoint(number).path
         try:
             self.run.log.sync()
@@ -114,10 +116,4 @@ class Saver:
         keep = self.config.keep_checkpoints, self.config.milestones, self.total_steps
         for checkpoint in expendable(self.run.checkpoints(), *keep):
             checkpoint.delete()
-
-
-def _on_cpu(tensors: Mapping[str, Tensor]) -> Tensors:
-    return {
-        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
+        refresh_report(self.run)

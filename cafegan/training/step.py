@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from cafegan.config.schema import Config
 from cafegan.data.loader import Batch
 from cafegan.models.layers import batch_norms
+from cafegan.models.networks import Networks
 from cafegan.models.pixels import from_bytes
 from cafegan.ranks import Ranks, pool_over_ranks
 from cafegan.training import losses
 from cafegan.training.backends import make_learner
 from cafegan.training.losses import Generated, Terms
-from cafegan.training.networks import Networks
 
 HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -73,17 +73,14 @@ class Step:
         return autocast(self.config, self.device)
 
     def _real(self, part: Batch) -> tuple[Tensor, ...]:
-        # The penalty is taken at CLIP's features, so no gradient needs to pass through CLIP.
-        levels: tuple[Tensor, ...]
-        levels, _ = self.networks.vit(from_bytes(part.pixels), self.config.model.discriminator.taps)
-        return levels
+        # The penalty is taken at what D reads, so no gradient needs to pass through CLIP.
+        return self.networks.perceive(from_bytes(part.pixels))[0]
 
     def _fake(self, part: Batch) -> Generated:
         embed = torch.is_grad_enabled() and self.config.loss.similarity_weight > 0
-        taps = self.config.model.discriminator.taps
         with self.autocast():
             images = self.g.run(nn.Module.__call__, part.noise, part.text)
-            return Generated(images, *self.networks.vit(images, taps, embed))
+            return Generated(images, *self.networks.perceive(images, embed))
 
 
 def autocast(config: Config, device: torch.device) -> torch.autocast:

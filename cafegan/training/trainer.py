@@ -10,26 +10,26 @@ import torch
 from cafegan.config.schema import Config
 from cafegan.console import bar, say, track
 from cafegan.data.captions import CaptionCache
-from cafegan.data.index import Index
 from cafegan.data.loader import Batches
 from cafegan.devices import tensor_float32
 from cafegan.errors import CafeganError, DivergedError, UserError
-from cafegan.evaluation.evaluator import Evaluator, InterruptedScoringError
-from cafegan.metrics.inception import inception_weights
-from cafegan.models.clip import Clip
+from cafegan.evaluation.passes import InterruptedScoringError, Passes
+from cafegan.models.networks import Networks
+from cafegan.models.text import TextEncoder
 from cafegan.ranks import Ranks
-from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
 from cafegan.signals import StopRequest
 from cafegan.training.acceleration import accelerated
 from cafegan.training.average import Average
-from cafegan.training.inputs import Inputs, open_inputs, starting_checkpoint
+from cafegan.training.inputs import Inputs, open_inputs, starting_checkpoint, starting_model
 from cafegan.training.loop import Loop
 from cafegan.training.machine import fit_to_machine, loader_workers
-from cafegan.training.networks import Networks
+from cafegan.training.origin import Origin
 from cafegan.training.progress import Progress
+from cafegan.training.reporting import refresh_report
 from cafegan.training.review import Review
-from cafegan.training.saving import Saver, restore
+from cafegan.training.saving import Saver
+from cafegan.training.setup import Setup
 from cafegan.training.step import Step
 from cafegan.training.tracking import Tracker
 
@@ -50,7 +50,8 @@ def train(config: Config, stop: StopRequest, in_job: bool = False, lock: bool = 
         inputs = ranks.on_main(lambda: open_inputs(config, ranks.count))
         if lock:
             ranks.on_main(lambda: held.enter_context(run.hold()))
-        origin = ranks.on_main(lambda: starting_checkpoint(config, inputs))
+        checkpoint = ranks.on_main(lambda: starting_checkpoint(config, inputs))
+        origin = Origin.read(checkpoint, ranks.on_main(lambda: starting_model(config, checkpoint)))
         about = {"total_steps": inputs.total_steps, "in_job": in_job}
         with _failures_recorded(run, ranks), tensor_float32(True):
             ranks.on_main(lambda: run.set_state("starting", **about))
@@ -58,6 +59,7 @@ def train(config: Config, stop: StopRequest, in_job: bool = False, lock: bool = 
         ranks.on_main(
             lambda: run.set_state("finished" if outcome.finished else "stopped", step=outcome.step)
         )
+        ranks.on_main(lambda: refresh_report(run))
     ranks.leave()
     return outcome
 
@@ -65,28 +67,26 @@ def train(config: Config, stop: StopRequest, in_job: bool = False, lock: bool = 
 def _train(
     config: Config,
     inputs: Inputs,
-    origin: Checkpoint | None,
+    origin: Origin,
     ranks: Ranks,
     stop: StopRequest,
     held: ExitStack,
 ) -> Outcome:
     run, total = RunFolder(config.run), inputs.total_steps
-    steps = range(origin.step if origin else 0, total)
-    clip = Clip(config.model.clip)
-    networks = Networks.build(config.model, clip, config.seed, ranks.device)
-    evaluator = _evaluator(config, inputs, clip, ranks, stop)
-    captions = CaptionCache(Index(inputs.train), clip.name)
-    if not _encode_captions(captions, clip, ranks, stop):
+    steps = range(origin.step, total)
+    setup = Setup.load(config, inputs, origin, ranks.device)
+    networks, captions = setup.networks, CaptionCache(setup.train, setup.encoder.identity)
+    if not _encode_captions(captions, setup.encoder, ranks, stop):
         return Outcome(steps.start, finished=False)
 
     asked = config
     config = ranks.on_main(lambda: fit_to_machine(asked, networks, ranks, total))
     # The average has networks of its own, so that compiling the trained ones leaves it alone.
-    averaged = Networks.build(config.model, clip, config.seed, ranks.device).generator
+    averaged = Networks.build(config.model, setup.clip, config.seed, ranks.device).generator
     average = Average(averaged, config, captions)
+    origin.initialise(networks, config)
     step = Step(networks, config, ranks)
-    if origin:
-        restore(origin, step, average)
+    origin.restore(step, average)
     ranks.on_main(lambda: run.write_config(config))
     ranks.on_main(lambda: run.rewind(steps.start))
     say(
@@ -94,10 +94,10 @@ def _train(
         f" batch {config.batch_size}, {config.precision}, {ranks.count} x {ranks.device.type}."
     )
 
-    saver = Saver(config, inputs.train.fingerprint, total, writes=ranks.is_main)
+    saver = Saver(config, inputs.train.fingerprint, total, setup.companions, writes=ranks.is_main)
     tracker = Tracker(config, ranks.on_main(lambda: run.state()["id"]), enabled=ranks.is_main)
-    prompt_source = Index(inputs.test) if inputs.test else captions.index
-    review = Review(config, total, ranks, clip, prompt_source, evaluator, tracker)
+    passes, shown_on = Passes.on(ranks, None, lambda: bool(stop)), setup.test or setup.train
+    review = Review(config, total, passes, setup.encoder, shown_on, inputs.scored, tracker)
     batches = Batches(captions, config, ranks.index, ranks.count)
     stream = batches.stream(steps, loader_workers(config, ranks.device), ranks.device)
     train_on = accelerated(step, ranks)
@@ -109,7 +109,7 @@ def _train(
             config, ranks, step, train_on, average, saver, review, progress, stop, steps.start
         )
         stop.work_to_save = True
-        if total == 0 and not origin:  # `--steps 0` asks for the untrained model.
+        if total == 0 and not origin.checkpoint:  # `--steps 0` asks for the untrained model.
             loop.save()
         finished = False
         try:
@@ -123,29 +123,18 @@ def _train(
     return Outcome(loop.done, finished)
 
 
-def _evaluator(
-    config: Config, inputs: Inputs, clip: Clip, ranks: Ranks, stop: StopRequest
-) -> Evaluator | None:
-    if inputs.test is None and config.eval_every:
-        say("The dataset has no test split, so FID is skipped. --eval-data names one.")
-    if inputs.test is None or not inputs.scored:
-        return None
-    inception_weights()  # A failed download should stop the run now, and not hours in.
-    samples = config.eval_samples
-    return Evaluator(inputs.test, config.model, clip, samples, 0, ranks, lambda: bool(stop))
-
-
-def _encode_captions(captions: CaptionCache, clip: Clip, ranks: Ranks, stop: StopRequest) -> bool:
+def _encode_captions(
+    captions: CaptionCache, encoder: TextEncoder, ranks: Ranks, stop: StopRequest
+) -> bool:
     """Ranks share the shards. False if a signal came first; finished shards are kept."""
     shards = len(captions.index.shard_sizes)
     if not ranks.any(bool(captions.missing_shards()))[0]:
         return True
-    tower = clip.text().to(ranks.device)
 
     def fill(shard: int) -> None:
         if shard < shards and not captions.has(shard):
             with tensor_float32(False):
-                captions.fill(shard, lambda texts: tower.encode(texts).numpy())
+                captions.fill(shard, lambda texts: encoder.encode(texts).numpy())
 
     for first in track(range(0, shards, ranks.count), "Encoding captions, once"):
         fill(first + ranks.index)
@@ -171,4 +160,5 @@ def _failures_recorded(run: RunFolder, ranks: Ranks) -> Iterator[None]:
             with suppress(OSError):  # The failure may be a full disk.
                 cause = str(error) if isinstance(error, CafeganError) else repr(error)
                 run.set_state("failed", cause=cause, final=final)
+                refresh_report(run)
         raise

@@ -34,6 +34,8 @@ class DdpLearner(Learner):
         if ranks.accelerator is not None:
             # Accelerate does not yet know the name that replaces it.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            # It speaks of 1x1 kernels, whose layouts differ only in name.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view")
             self.caller = ranks.accelerator.prepare_model(self.caller, device_placement=False)
         # Each network has its own scaler: D's gradients and G's overflow at different scales.
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.precision == "fp16")

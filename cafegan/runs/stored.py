@@ -1,11 +1,14 @@
-"""Finding the generator that a path means: a run, one checkpoint or an exported folder."""
+"""Finding the generator that a name means: a run, a checkpoint, an export or a hub's model."""
 
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from cafegan.config.schema import ModelConfig
+from cafegan.config.hub import is_hub_name
+from cafegan.config.schema import Config, ModelConfig
 from cafegan.console import say
 from cafegan.errors import UserError
 from cafegan.runs import checkpoints
@@ -14,6 +17,7 @@ from cafegan.runs.folder import RunFolder
 from cafegan.storage import read_manifest
 
 EXPORT_MANIFEST = "config.json"
+DISCRIMINATOR_FILE = "discriminator.safetensors"
 
 
 class Description(BaseModel, frozen=True):
@@ -21,12 +25,16 @@ class Description(BaseModel, frozen=True):
 
     recipe: str
     size: str
-    step: int
+    step: int = 0
     batch_size: int
     eval_samples: int
-    data: str
-    """The fingerprint of the train split."""
+    imported_from: str | None = None
     model: ModelConfig
+
+    @classmethod
+    def of(cls, config: Config, **facts: Any) -> Self:
+        files = {"model": {"text": {"weights", "vocabulary"}}}
+        return cls(**config.model_dump(include=set(cls.model_fields), exclude=files), **facts)
 
 
 @dataclass(frozen=True)
@@ -39,8 +47,13 @@ class StoredModel:
         return self.folder / GENERATOR_FILE
 
 
-def find_model(path: Path) -> StoredModel:
-    path = path.expanduser()
+def is_model(path: Path) -> bool:
+    markers = (checkpoints.MANIFEST, GENERATOR_FILE)
+    return RunFolder(path).exists() or any((path / name).is_file() for name in markers)
+
+
+def find_model(model: str | PathLike[str]) -> StoredModel:
+    path = _download(str(model)) if is_hub_name(model) else Path(model).expanduser()
     if RunFolder(path).exists():
         return _from_run(RunFolder(path))
     if (path / checkpoints.MANIFEST).is_file():
@@ -52,8 +65,23 @@ def find_model(path: Path) -> StoredModel:
             return StoredModel(path, Description(**read_manifest(path / EXPORT_MANIFEST, "model")))
         except ValidationError:
             raise UserError(f"{path / EXPORT_MANIFEST} is damaged. Export it again.") from None
+    if path.suffix in (".pth", ".pt") and path.is_file():
+        raise UserError(f"{path} may be from the public code. Convert it with `cafegan import`.")
     problem = "is not a model" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}. Give a run, one of its checkpoints or an exported folder.")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    files = [EXPORT_MANIFEST, GENERATOR_FILE, DISCRIMINATOR_FILE]
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except Exception as error:  # The hub's client raises its own errors and those of its transport.
+        raise UserError(
+            f"{name} does not exist here, and could not be downloaded from the model hub "
+            f"({type(error).__name__}). Check the path or the name."
+        ) from None
 
 
 def _from_run(run: RunFolder) -> StoredModel:
@@ -70,6 +98,4 @@ def _from_run(run: RunFolder) -> StoredModel:
 
 
 def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
-    config = checkpoint.config.model_dump(include=set(Description.model_fields) - {"data"})
-    description = Description(**config, step=checkpoint.step, data=checkpoint.manifest["data"])
-    return StoredModel(checkpoint.path, description)
+    return StoredModel(checkpoint.path, Description.of(checkpoint.config, step=checkpoint.step))

@@ -1,0 +1,2 @@
+# CAFE-GAN's table 3: DF-GAN with the F-module and the multi-scale D.
+parts: [dfgan-up-blocks]

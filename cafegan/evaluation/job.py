@@ -1,0 +1,150 @@
+"""From `evaluate`'s request to its result: opening both sides, guarding, and keeping records."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from cafegan.config.evaluation import EvaluationRequest
+from cafegan.config.metrics import FRECHET_METRICS
+from cafegan.console import say
+from cafegan.data.dataset import Dataset
+from cafegan.data.images import CROP_SIDE
+from cafegan.data.index import Index
+from cafegan.data.leaks import check_unseen
+from cafegan.errors import UserError
+from cafegan.evaluation.judges import Judges
+from cafegan.evaluation.passes import Passes, Seen
+from cafegan.evaluation.pictures import Captioned, Drawn, Folder
+from cafegan.evaluation.reference import Reference
+from cafegan.evaluation.scoring import Evaluation
+from cafegan.evaluation.statistics import Statistics
+from cafegan.inference.model import Model
+from cafegan.models.pixels import to_bytes
+from cafegan.ranks import Ranks
+from cafegan.reports.page import refresh
+from cafegan.runs.folder import RunFolder
+from cafegan.runs.scores import record_evaluation
+from cafegan.runs.stored import find_model, is_model
+from cafegan.storage import file_hash
+
+# Pictures this large are scored as the papers' 224 px ones are: against crops of 256.
+SMALLEST_FULL_SIDE = 224
+
+
+class Job:
+    """Making one checks all that can be checked, and downloads the networks."""
+
+    def __init__(self, request: EvaluationRequest, ranks: Ranks) -> None:
+        self.request, self.ranks = request, ranks
+        _check_outputs(request)
+        index = None
+        if request.data:
+            index = Index(Dataset.open(request.data, bare=request.split).split(request.split))
+        elif request.split != "test":
+            raise UserError("--split names a part of --data. Give --data, or leave --split out.")
+        folder, file = None, None
+        if request.reference and request.reference.is_dir():
+            folder = Folder(request.reference)
+        elif request.reference:
+            file = Statistics.read(request.reference, request.reference_protocol)
+
+        self.notes: list[str] = []
+        self.about: dict[str, Any]
+        path = Path(request.model).expanduser()
+        if path.is_dir() and not is_model(path):
+            pictures, crop_size = self._open_folder(path)
+        else:
+            pictures, crop_size = self._open_model(index, folder)
+        reference = Reference(index, request.crop_size or crop_size, folder, file)
+        passes = Passes.on(ranks, request.batch_size)
+        judges = Judges(ranks.device, request.weights)
+        self.evaluation = Evaluation(
+            pictures, request.metrics, reference, judges, passes, request.seed
+        )
+
+    def run(self) -> dict[str, Any]:
+        request, evaluation = self.request, self.evaluation
+        if request.save_pictures:
+            evaluation.collectors.append(_Saving(evaluation.pictures, request.save_pictures))
+        result = evaluation.run() | self.about
+        result["notes"] += self.notes
+        if request.truncation != "auto":
+            for protocol in result["protocols"].values():
+                protocol["truncation"] = request.truncation
+        if self.ranks.is_main:
+            self._keep(result)
+        return result
+
+    def _open_folder(self, path: Path) -> tuple[Captioned, int]:
+        if self.request.truncation != "auto":
+            raise UserError(f"{path} holds pictures, which have no noise. Leave --truncation out.")
+        folder = Folder(path, self.request.samples, self.request.seed)
+        self.about = {"model": str(path.resolve()), "content": folder.describe()["content"]}
+        side = min(folder.images(range(1))[0].shape[:2])
+        return folder, side if side < SMALLEST_FULL_SIDE else CROP_SIDE
+
+    def _open_model(self, index: Index | None, folder: Folder | None) -> tuple[Captioned, int]:
+        request = self.request
+        # Rank 0 chooses, since a live run's best checkpoint can change between two looks.
+        stored = self.ranks.on_main(lambda: find_model(request.model))
+        if index is None:
+            raise UserError("A model draws its pictures from a dataset's captions. Give --data.")
+        model, about = Model(stored, self.ranks.device), stored.description
+        if request.split == "train":
+            self.notes.append("Scored on the train split.")
+        else:
+            cure = "Give held-out --data, or ask for the train split by name, with --split train."
+            for real in (index, folder) if folder else (index,):
+                self.notes += check_unseen(model.trained_on, real.photo_ids, cure)
+        if not len(model.trained_on):
+            self.notes.append("Its training photos are unknown, so a leak cannot be ruled out.")
+        truncation = model.truncation(request.truncation)
+        self.about = {
+            "model": str(stored.folder.resolve()),
+            "step": about.step,
+            "content": file_hash(stored.weights_file),
+            "truncation": truncation,
+        }
+        samples = request.samples or about.eval_samples
+        drawn = Drawn(model.generator, model.text_encoder, index, samples, request.seed, truncation)
+        return drawn, about.model.crop_size
+
+    def _keep(self, result: dict[str, Any]) -> None:
+        if self.request.save_statistics:
+            (statistics,) = self.evaluation.statistics.values()
+            statistics.write(self.request.save_statistics)
+        run = RunFolder(Path(result["model"]).parent.parent)
+        if "step" in result and run.exists() and self.request.split == "test":
+            try:
+                record_evaluation(run, result)
+                refresh(run)
+            except OSError as error:  # It may be a colleague's run.
+                say(f"The result could not be kept in {run.path}: {error.strerror}.")
+
+
+class _Saving:
+    """Writes each picture as a PNG, with its caption beside it."""
+
+    def __init__(self, pictures: Captioned, folder: Path) -> None:
+        self.pictures, self.folder = pictures, folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, seen: Seen) -> None:
+        for row, image in zip(seen.rows, seen.images, strict=True):
+            Image.fromarray(to_bytes(image).cpu().numpy()).save(self.folder / f"{row:07d}.png")
+            one_line = " ".join(self.pictures.caption(row).split())
+            (self.folder / f"{row:07d}.txt").write_text(one_line + "\n", encoding="utf-8")
+
+
+def _check_outputs(request: EvaluationRequest) -> None:
+    frechet = set(request.metrics) & set(FRECHET_METRICS)
+    if request.save_statistics and len(frechet) != 1:
+        raise UserError(
+            f"--save-statistics writes one protocol's. Give one of {', '.join(FRECHET_METRICS)}."
+        )
+    if request.reference and not request.reference.is_dir() and not frechet:
+        raise UserError(f"None of --metrics reads {request.reference}. Add its metric.")
+    for path in filter(None, (request.save_statistics, request.save_pictures)):
+        if path.exists() and (path.is_file() or any(path.iterdir())):
+            raise UserError(f"{path} exists, and would be overwritten. Choose another path.")

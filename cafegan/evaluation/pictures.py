@@ -1,0 +1,232 @@
+"""The sets of pictures that are compared: a generator's, a folder's and a dataset's."""
+
+import hashlib
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from math import ceil
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from cafegan.data.images import View, crop, decode, resize_for_storage
+from cafegan.data.index import Index
+from cafegan.data.order import Stream, chance, fixed_prompts
+from cafegan.data.sources.folder import list_pictures
+from cafegan.errors import UserError
+from cafegan.metrics.features import Images
+from cafegan.models.generator import Generator
+from cafegan.models.noise import truncated
+from cafegan.models.pixels import bounded, from_bytes
+from cafegan.models.text import TextEncoder
+from cafegan.storage import fingerprint
+
+CAPTIONS_AHEAD = 256
+MOST_REPEATS = 1000
+
+
+class Pictures(Protocol):
+    def __len__(self) -> int: ...
+
+    def images(self, rows: range) -> Images: ...
+
+
+class Real(Pictures, Protocol):
+    @property
+    def photo_ids(self) -> NDArray[np.uint64]: ...
+
+    def describe(self) -> dict[str, Any]:
+        """All that its features depend on, and nothing that moving it would change."""
+
+
+class Captioned(Pictures, Protocol):
+    def caption(self, row: int) -> str: ...
+
+    def kind(self, row: int) -> Hashable:
+        """Captions of pictures of one kind may describe each other, and so are no distractors."""
+
+    def photo(self, row: int, index: Index) -> int:
+        """The sample of `index` whose caption this is."""
+
+
+class Embedded:
+    """A set's captions, encoded a stretch at a time, so that memory does not grow with them."""
+
+    def __init__(self, pictures: Captioned, encoder: TextEncoder) -> None:
+        self.pictures, self.encoder = pictures, encoder
+        self._rows, self._held = range(0), torch.empty(0)
+
+    def __call__(self, rows: range) -> Tensor:
+        if rows[0] not in self._rows or rows[-1] not in self._rows:
+            ahead = min(rows.start + CAPTIONS_AHEAD, len(self.pictures))
+            self._rows = range(rows.start, max(ahead, rows.stop))
+            self._held = self.encoder.encode([self.pictures.caption(row) for row in self._rows])
+        return self._held[rows.start - self._rows.start :][: len(rows)]
+
+
+class Drawn:
+    """A generator's pictures of a split's captions. Each depends only on the seed and its row."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        encoder: TextEncoder,
+        index: Index,
+        count: int,
+        seed: int,
+        truncation: float | None,
+    ) -> None:
+        self.generator, self.index, self.count = generator, index, count
+        self.seed, self.truncation = seed, truncation
+        self._prompts = fixed_prompts(index.caption_counts, count, 0, seed)
+        self.text = Embedded(self, encoder)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def images(self, rows: range, take: int = 0) -> Images:
+        width, device = self.generator.config.noise_width, self.generator.stem.weight.device
+        streams = (chance(Stream.SCORED_NOISE, self.seed, row, take) for row in rows)
+        normal = np.stack([stream.standard_normal(width, np.float32) for stream in streams])
+        noise = truncated(torch.from_numpy(normal), self.truncation)
+        return bounded(self.generator(noise.to(device), self.text(rows).to(device))).unbind()
+
+    def caption(self, row: int) -> str:
+        return self.index.caption(self._prompts.samples[row], self._prompts.captions[row])
+
+    def kind(self, row: int) -> Hashable:
+        sample = self.photo(row, self.index)
+        label = self.index.record(sample).get("class")
+        return sample if label is None else str(label)
+
+    def photo(self, row: int, index: Index) -> int:
+        return int(self._prompts.samples[row])
+
+
+class Repeats:
+    """The first of a generator's captions again, with other noise."""
+
+    def __init__(self, first: Drawn) -> None:
+        self.first = first
+
+    def __len__(self) -> int:
+        return min(len(self.first), MOST_REPEATS)
+
+    def images(self, rows: range) -> Images:
+        return self.first.images(rows, take=1)
+
+
+class Folder:
+    """The pictures under a folder, as they are. Each counts once, with its first caption."""
+
+    def __init__(self, path: Path, count: int | None = None, seed: int = 0) -> None:
+        self.path, self._photos = path, list_pictures(path)
+        if len(self._photos) < max(2, count or 0):
+            raise UserError(
+                f"{path} holds {len(self._photos)} picture(s), and scoring needs {count or 2}. "
+                "Add pictures, or check the path and --samples."
+            )
+        if count:  # Names often follow classes, so the first few would be no fair sample.
+            chosen = chance(Stream.FIXED_PROMPTS, seed).permutation(len(self._photos))[:count]
+            self._photos = [self._photos[number] for number in sorted(chosen)]
+
+    def __len__(self) -> int:
+        return len(self._photos)
+
+    def images(self, rows: range) -> Images:
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            return [_tensor(image) for image in threads.map(self._decode, rows)]
+
+    def caption(self, row: int) -> str:
+        photo = self._photos[row]
+        if not photo.captions:
+            raise UserError(
+                f"{self.path / photo.name} has no caption, and a metric needs it. Add a .txt "
+                "beside each picture, or a metadata.csv; or leave that metric out of --metrics."
+            )
+        return photo.captions[0]
+
+    def kind(self, row: int) -> Hashable:
+        return self.caption(row)
+
+    def photo(self, row: int, index: Index) -> int:
+        if (words := _plain(self.caption(row))) not in (known := _samples_by_caption(index)):
+            raise UserError(
+                f"The caption of {self.path / self._photos[row].name} is no photo's in the "
+                f"{index.split.name} split, so lpips has nothing to compare. Check --data."
+            )
+        return known[words]
+
+    @cached_property
+    def photo_ids(self) -> NDArray[np.uint64]:
+        starts = b"".join(hashlib.sha256(photo.read()).digest()[:8] for photo in self._photos)
+        return np.frombuffer(starts, ">u8").astype(np.uint64)
+
+    def describe(self) -> dict[str, Any]:
+        return {"content": fingerprint(self.photo_ids.tolist()), "photos": len(self)}
+
+    def _decode(self, row: int) -> Image.Image:
+        try:
+            return decode(self._photos[row].read())
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            name = self.path / self._photos[row].name
+            raise UserError(f"Cannot read {name} ({error}). Replace or remove it.") from None
+
+
+class Crops:
+    """Squares of a split's photos. The first pass takes each photo's centre.
+
+    The papers grew CUB's small test set with shifts and flips, and so do any later passes.
+    """
+
+    def __init__(self, index: Index, side: int, at_least: int = 1) -> None:
+        self.index, self.side, self.photo_ids = index, side, index.photo_ids
+        self.passes = ceil(at_least / len(index))
+
+    def __len__(self) -> int:
+        return self.passes * len(self.index)
+
+    def describe(self) -> dict[str, Any]:
+        split = self.index.split
+        return {
+            "split": split.name,
+            "content": split.fingerprint,
+            "photos": len(self.index),
+            "crops": len(self),
+            "crop_size": self.side,
+        }
+
+    def images(self, rows: Sequence[int]) -> Images:
+        # A photo's crops are numbered together, so that it is decoded once for all of them.
+        photos = dict.fromkeys(row // self.passes for row in rows)
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            decoded = dict(zip(photos, threads.map(self._photo, photos), strict=True))
+        return [_tensor(crop(decoded[n // self.passes], self.side, self._view(n))) for n in rows]
+
+    def _photo(self, sample: int) -> Image.Image:
+        region = self.index.record(sample).get("region")
+        return resize_for_storage(decode(self.index.image(sample), region))
+
+    def _view(self, row: int) -> View:
+        if row % self.passes == 0:
+            return View()
+        return View.drawn(chance(Stream.REFERENCE_VIEWS, 0, row).random(3))
+
+
+def _tensor(image: Image.Image) -> Tensor:
+    return from_bytes(torch.from_numpy(np.array(image)))
+
+
+def _plain(caption: str) -> str:
+    return " ".join(caption.casefold().split())
+
+
+@lru_cache(maxsize=1)
+def _samples_by_caption(index: Index) -> dict[str, int]:
+    samples = reversed(range(len(index)))  # So that the first of two photos keeps a caption.
+    return {_plain(caption): n for n in samples for caption in index.record(n)["captions"]}
