@@ -17,6 +17,7 @@ from browsing import chromium
 from helpers import command, copy_of, refusal, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
+from made_runs import made_run, score
 from markdown_it import MarkdownIt
 from PIL import Image
 from selenium.webdriver import Keys
@@ -28,37 +29,12 @@ from cafegan.reports.frames import frames_of
 from cafegan.reports.names import plain
 from cafegan.reports.page import refresh
 from cafegan.reports.sheets import Cell, Sheet
-from cafegan.runs.checkpoints import TENSOR_FILES, checkpoint_name, seal
-from cafegan.runs.folder import RunFolder
+from cafegan.runs.checkpoints import checkpoint_name
 from cafegan.runs.log import MetricsLog
-from cafegan.runs.scores import record_evaluation
 
 TERMS = ["loss/d", "loss/g", "hinge/real", "hinge/fake", "hinge/mismatched", "loss/penalty"]
 TERMS += ["similarity", "samples_per_second", "time/data", "time/step", "time/checkpoint"]
 HOSTILE = "=1+1 <script>document.title='ran'<!-- <img src=x> | *a* & 50%_$x$"
-
-
-def made_run(path, fid=None, state="finished", steps=10, content="a" * 64, **settings):
-    config = resolve({"run": path, "data": "birds", "steps": steps, "precision": "bf16"} | settings)
-    run = RunFolder(path)
-    run.create()
-    run.write_config(config)
-    run.set_state(state, step=steps, total_steps=steps)
-    folder = run.checkpoint_folder / checkpoint_name(steps)
-    folder.mkdir(parents=True)
-    for name in TENSOR_FILES:
-        (folder / name).touch()
-    seal(folder, steps, config, content)
-    if fid is not None:
-        score(run, "fid-galip", fid)
-    return run
-
-
-def score(run, name, value, samples=30_000, crop_size=256):
-    real = {"split": "test", "content": "b" * 64, "crop_size": crop_size}
-    protocol = {"network": "inception", "samples": samples, "seed": 0, "real": real}
-    result = {"metrics": {name: value}, "protocols": {name: protocol}, "notes": []}
-    record_evaluation(run, result | {"step": run.checkpoints()[-1].step, "samples": samples})
 
 
 def give_history(run, lines, grids, side=1368):

@@ -1,5 +1,6 @@
 """Jobs on a real two-node Slurm."""
 
+import csv
 import os
 import re
 import shutil
@@ -26,6 +27,7 @@ from helpers import (
 )
 
 from cafegan.cluster.status import status_of
+from cafegan.cluster.sweep.folder import Sweep
 from cafegan.runs.folder import RunFolder
 
 long = pytest.mark.long
@@ -221,3 +223,60 @@ def test_what_slurm_refuses_is_said_in_a_line(slurm, tmp_path, shapes, capsys):
     flags = "submit", *QUICK, "--data", shapes
     assert "Did you mean 'main'" in refusal(capsys, *flags, "--partition", "mian")
     assert "Slurm refused the job" in refusal(capsys, *flags, "--mem", "900G")
+
+
+def test_a_sweep_is_one_array_whose_live_runs_are_left_alone(slurm, tmp_path, shapes, capsys):
+    out = tmp_path / 'it\'s "100%a" $(touch pwned)'
+    flags = *QUICK, "--data", shapes, "--out", out, "--metrics", "clipsim", "--sbatch", "hold"
+    assert command("sweep", "projection", "--seeds", 2, *flags) == 0
+    assert capsys.readouterr().out.count("2 queued") == 2
+    ids = [status_of(run.path).slurm_id for run in Sweep.open(out).all_runs()]
+    assert sorted(ids) == shell("squeue", "--noheader", "--array", "--format=%i").split()
+    assert len({name.partition("_")[0] for name in ids}) == 1
+    assert "began with" in refusal(capsys, "sweep", "projection", *flags, "--optim.lr-g", 1)
+
+    shell("scancel", ids[0])
+    assert command("sweep", "projection", "--seeds", 2, *flags) == 0
+    assert "0 finished, 3 live, 1 to run" in capsys.readouterr().err
+    assert len(shell("squeue", "--noheader", "--array").splitlines()) == 4
+
+
+@long
+def test_the_ablation_finishes_as_an_array_after_an_interruption(slurm, tmp_path, shapes):
+    out = tmp_path / 'it\'s "100%a" $(touch pwned)'
+    flags = *QUICK, "--data", shapes, "--steps", 2, "--eval-samples", 4, "--metrics", "clipsim"
+    sweep = "sweep", "ablation", "--seeds", 3, "--out", out, *flags, "--nodes", 1
+    assert command(*sweep) == 0
+    runs = [run.path for run in Sweep.open(out).all_runs()]
+
+    def finished():
+        return [run for run in runs if status_of(run).state == "finished"]
+
+    wait_until(lambda: len(finished()) >= 2, seconds=600, every=2)
+    wait_until(lambda: "scoring" in [status_of(run).state for run in runs], every=1)
+    shell("scancel", status_of(runs[0]).slurm_id.partition("_")[0])
+    wait_until(lambda: not shell("squeue", "--noheader"), every=1)
+    early = finished()
+    assert {status_of(run).state for run in runs} == {"finished", "cancelled"}
+
+    assert command(*sweep) == 0
+    wait_until(lambda: not shell("squeue", "--noheader"), seconds=3000, every=5)
+    with (out / "table.csv").open() as file:  # The array's own last job wrote it.
+        table = list(csv.DictReader(file))
+    assert [(line["runs"], line["seeds"]) for line in table] == [("3 finished", "3")] * 8
+    assert all(float(line["std"]) > 0 for line in table)
+    assert all(every_line_once(run, 2) for run in runs)
+    assert not any((run / "jobs/002").exists() for run in early)
+    assert not list(tmp_path.rglob("pwned"))
+
+
+@long
+def test_a_task_near_its_time_limit_requeues_without_its_array(slurm, tmp_path, shapes):
+    flags = *QUICK, "--data", shapes, *ENDLESS, "--out", tmp_path / "out", "--nodes", 1
+    assert command("sweep", "projection", *flags, "--metrics", "clipsim") == 0
+    calm, warned = (run.path for run in Sweep.open(tmp_path / "out").all_runs())
+    wait_until(lambda: logged_steps(calm) and logged_steps(warned), every=0.5)
+    # The last task has the array's own id, which names all of the tasks.
+    shell("scancel", "--batch", "--signal=USR2", status_of(warned).slurm_id)
+    wait_until(lambda: status_of(warned).restarts == 1, seconds=400, every=1)
+    assert (status_of(calm).state, status_of(calm).restarts) == ("running", 0)

@@ -1,13 +1,11 @@
 """Write one page about runs: curves, pictures through time, and mean and spread over seeds."""
 
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from cafegan.cli.arguments import Parser
-from cafegan.cluster.status import status_of
+from cafegan.cluster.status import entry_of
 from cafegan.console import say
-from cafegan.runs.folder import RunFolder
 
 
 def add_arguments(parser: Parser) -> None:
@@ -24,19 +22,12 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from cafegan.reports.entries import Entry
     from cafegan.reports.names import short_names
     from cafegan.reports.page import write_report
     from cafegan.reports.rows import group
 
     paths = list({path.resolve(): path for path in arguments.runs}.values())
-    entries = []
-    for path, name in zip(paths, short_names(paths), strict=True):
-        entry = Entry.read(RunFolder(path), name)
-        if entry.state != "unreadable":
-            status = status_of(path)  # A killed run cannot say so itself.
-            entry = replace(entry, state=status.state, cause=status.cause)
-        entries.append(entry)
+    entries = list(map(entry_of, paths, short_names(paths)))
     title = arguments.title or (entries[0].name if len(entries) == 1 else f"{len(entries)} runs")
     print(write_report(group(entries), title, arguments.out).text())
     say(f"Wrote {', '.join(map(str, arguments.out))}")

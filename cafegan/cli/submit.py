@@ -16,6 +16,11 @@ PAIRS = ("sbatch", "env")
 
 
 def add_arguments(parser: Parser) -> None:
+    add_job(parser)
+    add_settings(parser)
+
+
+def add_job(parser: Parser) -> None:
     group = parser.add_argument_group("job")
     group.add_argument("--local", action="store_true", help="Run the job here, without Slurm.")
     group.add_argument("--dry-run", action="store_true", help="Print the script, and do no more.")
@@ -32,19 +37,22 @@ def add_arguments(parser: Parser) -> None:
         group.add_argument(
             flag(name), action=action, default=SUPPRESS, metavar="X", help=field.description
         )
-    add_settings(parser)
+
+
+def job_flags(arguments: Namespace) -> dict[str, Any]:
+    flags: dict[str, Any] = {k: v for k, v in vars(arguments).items() if k in Request.model_fields}
+    for name in flags.keys() & PAIRS:
+        pairs = [word.partition("=") for word in flags[name]]
+        flags[name] = {key: value if equals else None for key, equals, value in pairs}
+    return flags
 
 
 def run(arguments: Namespace) -> None:
     from cafegan.cluster.status import status_of
     from cafegan.cluster.submit import Submission
 
-    flags: dict[str, Any] = {k: v for k, v in vars(arguments).items() if k in Request.model_fields}
-    for name in flags.keys() & PAIRS:
-        pairs = [word.partition("=") for word in flags[name]]
-        flags[name] = {key: value if equals else None for key, equals, value in pairs}
     config = settings_for_run(chosen_settings(arguments))
-    request = Request.gather(arguments.cluster, flags)
+    request = Request.gather(arguments.cluster, job_flags(arguments))
     submission = Submission.plan(config, request, arguments.local, arguments.dry_run)
     if arguments.dry_run:
         sys.stdout.write(submission.script)
@@ -52,7 +60,7 @@ def run(arguments: Namespace) -> None:
     submission.start()
     print(status_of(config.run), flush=True)
     if arguments.wait:
-        submission.wait()
+        submission.record.wait()
         status = status_of(config.run)
         print(status)
         if status.state != "finished":

@@ -6,6 +6,7 @@ from pathlib import Path
 from cafegan.cli.arguments import Parser, add_settings, at_least, chosen_settings
 from cafegan.cluster.request import Request
 from cafegan.cluster.supervisor import Supervisor
+from cafegan.cluster.sweep.folder import Sweep
 from cafegan.runs.settings import settings_for_run
 from cafegan.signals import stop_on_signals
 
@@ -17,6 +18,7 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("--local-ranks", type=at_least(1), help="Start this many, without srun.")
     parser.add_argument("--log", type=Path, help="Where `submit` sent this job's output.")
+    parser.add_argument("--sweep", type=Path, help="Score the run for this sweep's table too.")
     add_settings(parser)
 
 
@@ -24,4 +26,11 @@ def run(arguments: Namespace) -> None:
     with stop_on_signals() as stop:
         stop.work_to_save = True
         config = settings_for_run(chosen_settings(arguments))
-        Supervisor(config, arguments.max_restarts, arguments.local_ranks, arguments.log)(stop)
+        supervise = Supervisor(config, arguments.max_restarts, arguments.local_ranks, arguments.log)
+        if not arguments.sweep:
+            supervise(stop)
+            return
+        try:
+            supervise(stop, lambda trained: Sweep.open(arguments.sweep).scoring(trained))
+        finally:
+            Sweep.open(arguments.sweep).write_results()

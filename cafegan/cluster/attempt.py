@@ -8,8 +8,8 @@ import subprocess
 import sys
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from cafegan.console import SECONDS_BETWEEN_PLAIN_LINES
 from cafegan.errors import ERROR_PREFIX
@@ -21,12 +21,12 @@ SECONDS_TO_DIE = 30
 class Attempt:
     """Runs the ranks through srun, or directly if `local_ranks` is given."""
 
-    def __init__(self, config_file: Path, local_ranks: int | None) -> None:
+    def __init__(self, work: Sequence[str], local_ranks: int | None) -> None:
         self.local = local_ranks is not None
         self.hung = False
         self._tail: deque[bytes] = deque(maxlen=64)
         self._output, pipe = os.pipe()
-        task = [sys.executable, "-u", "-P", "-m", "cafegan.cluster.task", str(config_file)]
+        task = [sys.executable, "-u", "-P", "-m", "cafegan.cluster.task"]
         # A new port each time: the last attempt's may still be held.
         shared = os.environ | {"MASTER_PORT": str(_free_port())}
         if local_ranks is None:
@@ -35,12 +35,12 @@ class Attempt:
                 [f"--cpus-per-task={cpus}"] if cpus else []
             )  # Slurm 22.05 does not inherit it.
             srun = ["srun", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", *options]
-            launches = [([*srun, *task], shared)]
+            launches = [([*srun, *task, "slurm", *work], shared)]
         else:
             size = {"WORLD_SIZE": str(local_ranks), "LOCAL_WORLD_SIZE": str(local_ranks)}
             shared |= {"MASTER_ADDR": "127.0.0.1", **size}
             launches = [
-                ([*task, "--local"], shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+                ([*task, "local", *work], shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
                 for rank in range(local_ranks)
             ]
         self._processes = [

@@ -51,6 +51,12 @@ class JobRecord:
         except psutil.Error:
             return None
 
+    def wait(self) -> None:
+        pause = 0.5
+        while self.live_state():
+            time.sleep(pause)
+            pause = min(pause * 1.05, 30)
+
     def refuse_if_live(self) -> None:
         if state := self.live_state():
             job = self.read()

@@ -1,5 +1,6 @@
 """Questions and orders to Slurm. submitit's own state needs slurmdbd, so these ask directly."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -22,6 +23,13 @@ class Partition:
 
 def installed() -> bool:
     return shutil.which("sbatch") is not None
+
+
+def own_job_id() -> str | None:
+    """One task of an array has the whole array's plain id, so a task goes by ARRAY_INDEX."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
 
 
 def job_state(job_id: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from cafegan.cluster import slurm
 from cafegan.cluster.record import JobRecord
 from cafegan.console import duration
 from cafegan.errors import UserError
+from cafegan.reports.entries import Entry
 from cafegan.runs.checkpoints import RANKING_METRIC, best
 from cafegan.runs.folder import RunFolder
 
@@ -76,12 +77,23 @@ def status_of(path: Path) -> Status:
     )
 
 
+def entry_of(path: Path, name: str) -> Entry:
+    """For a report. A run that was killed, or that waits in a queue, cannot say so itself."""
+    entry = Entry.read(RunFolder(path), name)
+    if entry.state == "unreadable":
+        return entry
+    status = status_of(path)
+    return replace(entry, state=status.state, cause=status.cause)
+
+
 def _job_state(
     own: dict[str, Any], job: dict[str, Any], live: str | None
 ) -> tuple[str, str | None]:
     if job.get("ended"):
         return job["ended"], job["cause"] if job["ended"] == "failed" else None
     if live:
+        if live == "RUNNING" and job.get("scoring"):
+            return "scoring", None
         if live == "RUNNING":
             return "running" if own["state"] == "running" else "starting", None
         return "queued" if live == "PENDING" else live.lower(), None

@@ -4,7 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,8 @@ class Submission:
     local: bool
     folder: Path
     """Holds the job's own copies of the code and the config, its script and its log."""
+    sweep: Path | None = None
+    """The sweep for which the job also scores the run."""
 
     @classmethod
     def plan(cls, config: Config, request: Request, local: bool, dry_run: bool) -> "Submission":
@@ -44,9 +47,15 @@ class Submission:
         if request.gpus_per_node:
             config = config.on_gpus()
         check_batch(config, request.ranks)
-        jobs = config.run / "jobs"
-        number = max((int(p.name) for p in jobs.glob("*") if p.name.isdigit()), default=0) + 1
-        return cls(config, request, local, jobs / f"{number:03d}")
+        return cls(config, request, local, next_job_folder(config.run))
+
+    @property
+    def record(self) -> JobRecord:
+        return JobRecord(RunFolder(self.config.run))
+
+    @property
+    def script_file(self) -> Path:
+        return self.folder / "job.sh"
 
     @property
     def log(self) -> Path:
@@ -65,46 +74,47 @@ class Submission:
         command += ["--config", str(self.folder / "config.yaml"), "--log", str(self.log)]
         command += ["--max-restarts", str(self.request.max_restarts)]
         command += ["--local-ranks", str(self.request.ranks)] if self.local else []
-        return script.shell_lines(self.request, command, self.folder / "code")
+        command += ["--sweep", str(self.sweep)] if self.sweep else []
+        lines = script.shell_lines(self.request, command, self.folder / "code")
+        # A job that is submitted from inside an array inherits that array's variables.
+        return lines if self.sweep else ["unset SLURM_ARRAY_TASK_ID", *lines]
 
     def start(self) -> None:
-        if not self.local and not slurm.installed():
-            raise UserError(
-                "There is no sbatch on the path. Submit from a Slurm login node, or add --local "
-                "to run the same job on this machine."
-            )
-        run = RunFolder(self.config.run)
-        record = JobRecord(run)
-        record.refuse_if_live()
-        inputs = self._check_and_download()
-        with run.hold():
-            record.refuse_if_live()
-            starting_checkpoint(self.config, inputs)
-            self._snapshot()
-            if not run.config_file.exists():
-                run.write_config(self.config)
-            if not self.local:
+        if not self.local:
+            require_slurm()
+        self.record.refuse_if_live()
+        with self.prepared(self.check()):
+            if self.local:
+                self.start_here()
+            else:
                 job_id = script.queue(self.request, self._lines, self.log)
-                record.begin(slurm_id=job_id, log=str(self.log))
-                return
-            with self.log.open("a") as log:
-                process = subprocess.Popen(
-                    ["bash", str(self.folder / "job.sh")],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-            record.begin(**process_fields(process.pid), log=str(self.log))
+                self.record.begin(slurm_id=job_id, log=str(self.log))
 
-    def wait(self) -> None:
-        record = JobRecord(RunFolder(self.config.run))
-        pause = 0.5
-        while record.live_state():
-            time.sleep(pause)
-            pause = min(pause * 1.05, 30)
+    @contextmanager
+    def prepared(self, inputs: Inputs) -> Iterator[None]:
+        """Hold the run, with the job's folder written."""
+        run = self.record.run
+        with run.hold():
+            self.record.refuse_if_live()
+            begun = starting_checkpoint(self.config, inputs)
+            self._snapshot()
+            if not (begun and run.config_file.exists()):
+                run.write_config(self.config)
+            yield
 
-    def _check_and_download(self) -> Inputs:
+    def start_here(self) -> "subprocess.Popen[bytes]":
+        with self.log.open("a") as log:
+            process = subprocess.Popen(
+                ["bash", str(self.script_file)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.record.begin(**process_fields(process.pid), log=str(self.log))
+        return process
+
+    def check(self, metrics: Sequence[str] = ()) -> Inputs:
         """Compute nodes often have no network, and their time is dear."""
         inputs = open_inputs(self.config, self.request.ranks)
         for split in filter(None, (inputs.train, inputs.test)):
@@ -126,7 +136,21 @@ class Submission:
         """Later edits to the code or the config must not reach a job that waits or requeues."""
         shutil.copytree(Path(cafegan.__file__).parent, self.folder / "code" / "cafegan")
         write_text(self.folder / "config.yaml", to_yaml(self.config))
-        write_text(self.folder / "job.sh", self.script)
+        write_text(self.script_file, self.script)
+
+
+def next_job_folder(owner: Path) -> Path:
+    jobs = owner / "jobs"
+    number = max((int(p.name) for p in jobs.glob("*") if p.name.isdigit()), default=0) + 1
+    return jobs / f"{number:03d}"
+
+
+def require_slurm() -> None:
+    if not slurm.installed():
+        raise UserError(
+            "There is no sbatch on the path. Submit from a Slurm login node, or add --local "
+            "to run the same job on this machine."
+        )
 
 
 def _partition(request: Request, dry_run: bool) -> slurm.Partition | None:

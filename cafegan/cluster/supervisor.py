@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,24 +29,33 @@ class Supervisor:
         self.config, self.max_restarts, self.local_ranks = config, max_restarts, local_ranks
         self.run = RunFolder(config.run)
         self.record = JobRecord(self.run)
-        self.slurm_id = os.environ.get("SLURM_JOB_ID") if local_ranks is None else None
+        self.slurm_id = slurm.own_job_id() if local_ranks is None else None
         if local_ranks is None and self.slurm_id is None:
             raise UserError("`supervise` runs inside a Slurm job. Use sbatch, or --local-ranks.")
         if self.slurm_id and os.environ.get("SLURM_JOB_GPUS"):
             self.config = config.on_gpus()
         self._claim(log)
 
-    def __call__(self, stop: StopRequest) -> None:
+    def __call__(
+        self, stop: StopRequest, scoring: Callable[[Config], list[str]] | None = None
+    ) -> None:
+        """`scoring` gives the command, if any, that the ranks run once the run is trained."""
         config_file = self.run.path / "jobs" / "current.yaml"
         write_text(config_file, to_yaml(self.config))
         while not stop:
             fruitless = self._count_start()
             started = self.run.state().get("updated")
-            attempt = Attempt(config_file, self.local_ranks)
+            attempt = Attempt(["train", str(config_file)], self.local_ranks)
             statuses = attempt.watch(stop, self.config.hang_seconds)
             state = self.run.state()
             state = state if state.get("updated") != started else {}
-            if state.get("state") == "finished":
+            finished = state.get("state") == "finished"
+            if finished and scoring and (command := scoring(self.config)):
+                self._note(scoring=True)
+                attempt = Attempt(command, self.local_ranks)
+                statuses = attempt.watch(stop, self.config.hang_seconds)
+                finished = not (stop or attempt.hung or any(statuses))
+            if finished:
                 self._note(ended="finished")
                 return
             if stop or state.get("state") == "stopped" or not self._still_running():
@@ -84,6 +94,7 @@ class Supervisor:
             self._give_up(f"Gave up after {self.max_restarts} restart(s) without progress. {cause}")
         restarts = job.get("restarts", -1) + 1
         counts = {"saved_step": saved, "fruitless_starts": fruitless, "restarts": restarts}
+        counts["scoring"] = False
         self.record.update(**counts, ended=None, cause=job.get("cause") if fruitless else None)
         if restarts:
             say(f"Restart {restarts}, from step {saved}.")

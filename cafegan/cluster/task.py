@@ -1,4 +1,4 @@
-"""One rank of a job: `python -m cafegan.cluster.task CONFIG [--local]`."""
+"""One rank of a job: `python -m cafegan.cluster.task {slurm,local} {train CONFIG,evaluate ...}`."""
 
 import os
 import socket
@@ -32,11 +32,20 @@ def export_slurm_rank() -> None:
     print(f"Rank {env['RANK']} of {count}: process {os.getpid()} on {node}{gpu}\n", end="")
 
 
-def run_rank(config_file: Path, local: bool, stop: StopRequest) -> None:
+def run_rank(words: list[str], stop: StopRequest) -> None:
+    local, work = words[0] == "local", words[1:]
     if not local:
         export_slurm_rank()
     if os.environ["WORLD_SIZE"] == "1":  # Accelerate would start a process group of one.
         del os.environ["LOCAL_RANK"]
+    if work[0] == "train":
+        _train(Path(work[1]), local, stop)
+    elif not stop:
+        # Scoring has nothing to save, so the new process leaves signals free to end it.
+        os.execv(sys.executable, [sys.executable, "-u", "-P", "-m", "cafegan", *work])
+
+
+def _train(config_file: Path, local: bool, stop: StopRequest) -> None:
     keep_freed_memory()
 
     from cafegan.config.settings import read_settings
@@ -57,6 +66,4 @@ def run_rank(config_file: Path, local: bool, stop: StopRequest) -> None:
 if __name__ == "__main__":
     # Before the slow imports: a signal that came first would kill the rank.
     with stop_on_signals(restore=False) as request:
-        sys.exit(
-            exit_status_of(lambda: run_rank(Path(sys.argv[1]), "--local" in sys.argv, request))
-        )
+        sys.exit(exit_status_of(lambda: run_rank(sys.argv[1:], request)))

@@ -1,0 +1,1 @@
+"""A grid of settings, run over several seeds."""
