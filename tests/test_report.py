@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from browsing import chromium
-from helpers import command, copy_of, refusal, wait_until
+from helpers import CAFEGAN, command, copy_of, refusal, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 from made_runs import made_run, score
@@ -144,6 +144,12 @@ def test_a_score_that_is_not_a_number_is_shown_and_never_wins(tmp_path, report):
     runs = [made_run(tmp_path / str(n), fid, seed=n) for n, fid in enumerate([math.nan, 3.0])]
     assert report(*runs, made_run(tmp_path / "g", 5.0, recipe="galip"))[0]["cafegan"][1] == "nan"
     assert "<b>nan" not in (tmp_path / "out.html").read_text()
+
+
+def test_the_table_prints_on_a_terminal_without_unicode(tmp_path):
+    call = *CAFEGAN, "report", made_run(tmp_path / "run", 1.0).path, "--out", tmp_path / "out.md"
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert b"1 finished  1.00" in subprocess.run(call, env=ascii_only, capture_output=True).stdout
 
 
 def test_mistakes_are_refused_and_nobodys_file_is_overwritten(tmp_path, capsys):

@@ -29,5 +29,5 @@ def run(arguments: Namespace) -> None:
     paths = list({path.resolve(): path for path in arguments.runs}.values())
     entries = list(map(entry_of, paths, short_names(paths)))
     title = arguments.title or (entries[0].name if len(entries) == 1 else f"{len(entries)} runs")
-    print(write_report(group(entries), title, arguments.out).text())
+    write_report(group(entries), title, arguments.out).show()
     say(f"Wrote {', '.join(map(str, arguments.out))}")

@@ -82,10 +82,8 @@ def _tally(arguments: Namespace) -> None:
         say(plain(f"Left out {file}: {reason}."))
     table = tally(key, returns)
     write_files(arguments.out, table.formats())
-    result = {
-        "preferences": table.records,
-        "participants": len(returns.responses),
-        "left_out": returns.left_out,
-        "notes": table.notes,
-    }
-    print(json.dumps(result, indent=2) if arguments.json else table.text())
+    if arguments.json:
+        counts = {"participants": len(returns.responses), "left_out": returns.left_out}
+        print(json.dumps({"preferences": table.records, **counts, "notes": table.notes}, indent=2))
+    else:
+        table.show()

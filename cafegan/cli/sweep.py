@@ -60,7 +60,7 @@ def run(arguments: Namespace) -> None:
         if arguments.wait:
             launch.wait()
     table, entries = plan.sweep.write_results()
-    print(table.text(), flush=True)
+    table.show()
     say(f"{', '.join(RESULTS)} are in {out}, and are renewed as each run ends.")
     unfinished = [entry for entry in entries if entry.state != "finished"]
     if unfinished and (local or arguments.wait):

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,11 +45,13 @@ class Sheet:
     records: Sequence[Record] = ()
     """The same facts for a program, with every digit."""
 
-    def text(self) -> str:
+    def show(self) -> None:
         lines = self._lines(plain, "{}")
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join([*table, "", *map(plain, self.notes)]).rstrip()
+        text, encoding = "\n".join([*table, "", *map(plain, self.notes)]), sys.stdout.encoding
+        # Not every terminal's encoding has the arrows.
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
     def markdown(self) -> str:
         head, *body = (f"| {' | '.join(line)} |" for line in self._lines(_markdown, "**{}**"))
