@@ -55,7 +55,8 @@ class Dataset:
     manifest: Manifest
 
     @classmethod
-    def open(cls, location: str | Path) -> "Dataset":
+    def open(cls, location: str | Path, bare: str = "train") -> "Dataset":
+        """`bare` names the split that shards without a manifest count as."""
         folder = Path(location)
         if not (folder / MANIFEST).is_file():
             problem = f"has no {MANIFEST}" if folder.exists() else "does not exist"

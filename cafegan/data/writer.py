@@ -4,37 +4,23 @@ import hashlib
 import json
 import os
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from PIL import Image, UnidentifiedImageError
 
 from cafegan.console import track
 from cafegan.data.dataset import MANIFEST, Dataset, Manifest, Shard, SplitEntry
-from cafegan.data.images import Box, decode, resize_for_storage, to_jpeg
+from cafegan.data.images import decode, resize_for_storage, to_jpeg
+from cafegan.data.limits import UnusableError
+from cafegan.data.photo import Photo
 from cafegan.errors import UserError
 from cafegan.storage import atomic, file_hash, fingerprint, remove_partials, write_manifest
 
 SAMPLES_PER_SHARD = 1000
 UNFINISHED = ".preparing"
-
-
-@dataclass(frozen=True)
-class Photo:
-    name: str
-    read: Callable[[], bytes]
-    captions: tuple[str, ...]
-    label: str | None = None
-    boxes: tuple[tuple[float, ...], ...] = ()
-    """Objects, each as left, top, width and height."""
-    region: Box | None = None
-    """The part that models see. It is clipped to the photo."""
-    revision: str = ""
-    """Anything cheap that changes when the photo does."""
 
 
 def write_dataset(
@@ -126,8 +112,7 @@ def _members(photo: Photo, split: str) -> dict[str, bytes]:
     try:
         data = photo.read()
         image = decode(data)
-    except (OSError, Image.DecompressionBombError) as error:
-        cause = "not an image" if isinstance(error, UnidentifiedImageError) else error
+    except (OSError, UnusableError) as cause:
         raise UserError(f"Cannot read the photo {photo.name} ({cause}). Replace it.") from None
     left, top, right, bottom = photo.region or (0, 0, *image.size)
     region = max(left, 0), max(top, 0), min(right, image.width), min(bottom, image.height)

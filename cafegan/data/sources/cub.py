@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cafegan.data.images import Box
-from cafegan.data.writer import Photo
+from cafegan.data.photo import Photo
 from cafegan.errors import UserError
 
 T = TypeVar("T")

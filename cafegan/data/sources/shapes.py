@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from cafegan.data.images import STORED_SIDE, to_jpeg
-from cafegan.data.writer import Photo
+from cafegan.data.photo import Photo
 
 COLOURS = {
     "red": (220, 30, 30),

@@ -1,0 +1,79 @@
+"""A folder of pictures, with captions in side-car files or in metadata tables."""
+
+import os
+import posixpath
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from cafegan.data.images import SUFFIXES
+from cafegan.data.photo import MISSING, Photo, read_file
+from cafegan.data.sources.rows import Columns, read_rows
+from cafegan.data.text import read_lines, tidy
+from cafegan.errors import UserError
+
+TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+SIDE_CARS = ("txt", "caption")
+
+
+def list_pictures(folder: Path) -> list[Photo]:
+    """Every picture under a folder, by name. One without captions has empty `captions`."""
+    return [photo for photo, _ in list_folder(folder, Columns()) if not photo.fault]
+
+
+def list_folder(folder: Path, columns: Columns) -> list[tuple[Photo, str | None]]:
+    """Also what the tables name and the folder lacks, and each picture's split in its table."""
+    if not folder.is_dir():
+        raise UserError(f"The folder {folder} does not exist, or is a file. Check the path.")
+    files = dict(_walk(folder, "", frozenset()))
+    side_cars, pictures = {}, {}
+    for name, path in sorted(files.items()):
+        stem, _, suffix = name.rpartition(".")
+        if suffix.lower() in SIDE_CARS:
+            side_cars[stem] = path
+        elif suffix.lower() in SUFFIXES:
+            pictures[name] = Photo(name, partial(read_file, path), ())
+    for name, photo in pictures.items():
+        if side_car := side_cars.get(name) or side_cars.get(name.rpartition(".")[0]):
+            pictures[name] = replace(photo, captions=tidy(read_lines(Path(side_car))))
+
+    splits = {}
+    for table in sorted(name for name in files if posixpath.basename(name).lower() in TABLES):
+        for row in read_rows(Path(files[table]), columns):
+            if isinstance(row.image, bytes):
+                raise UserError(f"{files[table]} holds pictures. Use `cafegan prepare table`.")
+            name = _name_in(folder, posixpath.dirname(table), row.image) if row.image else row.where
+            photo = pictures.get(name) or Photo(
+                name,
+                partial(read_file, folder / name),
+                (),
+                fault=None if name in files else MISSING,
+            )
+            added = tuple(caption for caption in row.captions if caption not in photo.captions)
+            pictures[name] = replace(photo, captions=photo.captions + added)
+            splits[name] = row.split
+    return [(pictures[name], splits.get(name)) for name in sorted(pictures)]
+
+
+def _name_in(folder: Path, table_folder: str, written: str) -> str:
+    name = posixpath.normpath(posixpath.join(table_folder, written.replace("\\", "/")))
+    if name.startswith("/"):
+        name = name.removeprefix(f"{folder.resolve()}/").removeprefix(f"{folder.absolute()}/")
+    return unicodedata.normalize("NFC", name)
+
+
+def _walk(folder: Path, prefix: str, parents: frozenset[Path]) -> Iterator[tuple[str, str]]:
+    """Each file's name within the folder, with its accents in one form, and its path."""
+    if (real := folder.resolve()) in parents:
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = prefix + unicodedata.normalize("NFC", entry.name)
+            if entry.name.startswith(".") or entry.name == "__MACOSX":
+                continue
+            if entry.is_dir():
+                yield from _walk(Path(entry.path), f"{name}/", parents | {real})
+            else:
+                yield name, entry.path
