@@ -3,9 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # DeepSpeed runs on Linux alone. Elsewhere its tests skip.
 ifeq ($(shell uname),Linux)
-EXTRAS := dev,detector,deepspeed
+EXTRAS := dev,parquet,s3,detector,deepspeed
 else
-EXTRAS := dev,detector
+EXTRAS := dev,parquet,s3,detector
 endif
 
 .PHONY: demo test test-long lint bench gpu-check install

@@ -19,7 +19,7 @@ from cafegan.data.loader import Batches
 from cafegan.data.sources.cub import bird_square, list_cub, split_names
 from cafegan.data.sources.shapes import SCENES, shows_colours
 from cafegan.errors import UserError
-from cafegan.evaluation.reference import Reference
+from cafegan.evaluation.pictures import Crops
 
 NAMES = [f"00{s}.Some_Bird/Some_Bird_000{n}.jpg" for s in (1, 2, 3) for n in (1, 2)]
 
@@ -74,8 +74,8 @@ def test_the_stock_reader_gets_each_photo_with_its_own_captions(cub, tmp_path):
 def test_training_and_reference_crops_both_frame_the_bird(cub, tmp_path):
     dataset = prepared(cub, tmp_path / "out")
     for split in ("train", "test"):
-        reference = Reference(Index(dataset.split(split)), side=64, at_least=1)
-        for pixels in reference.pixels(range(len(reference))):
+        crops = Crops(Index(dataset.split(split)), side=64)
+        for pixels in crops.images(range(len(crops))):
             if pixels[32, 32, 0] != pixels[32, 32, 2]:  # Not the grey photo.
                 red = (pixels[..., 0] > pixels[..., 2]).float().mean()
                 assert float(red) == pytest.approx((304 / 256 / 1.5) ** 2, abs=0.04)
@@ -147,8 +147,8 @@ def test_untouched_cub_photos_are_prepared(shared, tmp_path):
     dataset = prepared(shared("data/cub-originals"), tmp_path / "out")
     assert [dataset.split(name).samples for name in ("train", "test")] == [40, 24]
     assert "\ufffd" not in "".join(Index(dataset.split("train")).shard_captions(0))
-    reference = Reference(Index(dataset.split("test")), side=256, at_least=25)
-    assert reference.pixels(range(len(reference))).shape == (48, 256, 256, 3)
+    crops = Crops(Index(dataset.split("test")), side=256, at_least=25)
+    assert torch.stack(crops.images(range(len(crops)))).shape == (48, 256, 256, 3)
 
 
 def test_a_full_size_crop_is_cut_and_not_resampled():

@@ -50,6 +50,7 @@ def cluster(gpus=0):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
         shell(ROOT / "slurm/local-cluster.sh", "start", folder, gpus)
         patch.setenv("PATH", f"{folder}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}")
+        patch.setenv("OMP_NUM_THREADS", "1")  # As torchrun sets it: other threads round otherwise.
         try:
             yield Path(folder)
         finally:

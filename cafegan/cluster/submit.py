@@ -16,11 +16,17 @@ from cafegan.cluster.request import Request, one_line
 from cafegan.config.schema import Config
 from cafegan.config.settings import to_yaml
 from cafegan.console import say
-from cafegan.data.index import Index
 from cafegan.errors import CafeganError, UserError, unknown
+from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
 from cafegan.storage import write_text
-from cafegan.training.inputs import Inputs, check_batch, open_inputs, starting_checkpoint
+from cafegan.training.inputs import (
+    Inputs,
+    check_batch,
+    open_inputs,
+    starting_checkpoint,
+    starting_model,
+)
 
 
 @dataclass(frozen=True)
@@ -117,19 +123,20 @@ class Submission:
     def check(self, metrics: Sequence[str] = ()) -> Inputs:
         """Compute nodes often have no network, and their time is dear."""
         inputs = open_inputs(self.config, self.request.ranks)
-        for split in filter(None, (inputs.train, inputs.test)):
-            Index(split)
 
         import torch
 
-        from cafegan.metrics.inception import inception_weights
-        from cafegan.models.clip import Clip
-        from cafegan.models.networks import Networks
+        from cafegan.evaluation.judges import Judges
+        from cafegan.training.origin import Origin
+        from cafegan.training.setup import Setup
 
-        model = self.config.model
-        Networks.build(model, Clip(model.clip), self.config.seed, torch.device("cpu"))
-        if inputs.scored:
-            inception_weights()
+        config, cpu = self.config, torch.device("cpu")
+        parent = Checkpoint(config.start_from) if config.start_from else None
+        begun = self.record.run.newest_intact_checkpoint() or parent
+        Setup.load(config, inputs, Origin.read(begun, starting_model(config, begun)), cpu)
+        judges = Judges(cpu)
+        for metric in metrics:
+            judges.of(metric)
         return inputs
 
     def _snapshot(self) -> None:

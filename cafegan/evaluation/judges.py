@@ -14,6 +14,18 @@ from cafegan.metrics.lpips import Lpips
 from cafegan.metrics.objects import Objects
 from cafegan.models.clip import Clip, TextTower
 
+NETWORKS = {
+    "fid-galip": "galip_inception",
+    "fid-standard": "standard_inception",
+    "fid-clean": "clean_inception",
+    "kid": "standard_inception",
+    "clipsim-galip": "galip_clip",
+    "lpips": "lpips",
+    "object-fid": "objects",
+    **dict.fromkeys(("fd-dinov2", "precision", "recall", "diversity"), "dinov2"),
+    **dict.fromkeys(("clipsim", "clipsim-shuffled", "r-precision"), "clip"),
+}
+
 
 class Judges:
     def __init__(self, device: torch.device, weights: Mapping[str, str] | None = None) -> None:
@@ -21,15 +33,8 @@ class Judges:
         self.device, self.weights = device, weights or {}
         self._clip = Clip(ClipConfig())  # The same for every model, whichever CLIP it trained on.
 
-    def frechet(self, metric: str) -> FeatureNetwork:
-        names = {
-            "fid-galip": "galip_inception",
-            "fid-standard": "standard_inception",
-            "fid-clean": "clean_inception",
-            "fd-dinov2": "dinov2",
-            "object-fid": "objects",
-        }
-        return getattr(self, names[metric])
+    def of(self, metric: str) -> FeatureNetwork:
+        return getattr(self, NETWORKS[metric])
 
     @cached_property
     def galip_inception(self) -> GalipInception:

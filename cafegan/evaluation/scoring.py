@@ -85,7 +85,7 @@ class Evaluation:
         }
 
     def _frechet(self, name: str) -> Plan:
-        network, samples = self.judges.frechet(name), len(self.pictures)
+        network, samples = self.judges.of(name), len(self.pictures)
         self.reference.check_file(name, network)
         if not self.reference.file:
             self.reference.photos(name, samples)
@@ -107,7 +107,7 @@ class Evaluation:
         return Plan(protocol, result)
 
     def _kid(self, name: str) -> Plan:
-        network = self.judges.standard_inception
+        network = self.judges.of(name)
         real, ours = self.reference.photos(name, 1), self._features(network)
         size = min(sets.KID_SUBSET_SIZE, len(real), len(self.pictures))
 
@@ -118,7 +118,7 @@ class Evaluation:
         return Plan({"network": network.identity, "real": real.describe(), "subset": size}, result)
 
     def _coverage(self, name: str) -> Plan:
-        network, real = self.judges.dinov2, self.reference.photos(name, 1)
+        network, real = self.judges.of(name), self.reference.photos(name, 1)
         if min(len(real), len(self.pictures)) <= sets.NEIGHBOURS:
             raise UserError(f"{name} needs more than {sets.NEIGHBOURS} pictures on each side.")
         self._features(network)
@@ -127,12 +127,12 @@ class Evaluation:
 
     @cached_property
     def _precision_and_recall(self) -> tuple[float, float]:
-        network = self.judges.dinov2
+        network = self.judges.of("recall")
         sides = self._features(network)(), self.reference.features("recall", network, self.passes)
         return self.ranks.on_main(lambda: sets.precision_and_recall(*sides))
 
     def _clipsim(self, name: str) -> Plan:
-        network = self.judges.galip_clip if name == "clipsim-galip" else self.judges.clip
+        network = self.judges.of(name)
         texts, images = self._texts, self._features(network)
         rows = self._rivals[:, 0] if name == "clipsim-shuffled" else slice(None)
         return Plan(
@@ -154,9 +154,8 @@ class Evaluation:
 
         def distances(seen: Seen) -> Tensor:
             pairs = zip(seen.images, crops.images([samples[row] for row in seen.rows]), strict=True)
-            return torch.stack([network(ours, real.to(ours.device)) for ours, real in pairs])[
-                :, None
-            ]
+            each = [network(ours, real.to(ours.device)) for ours, real in pairs]
+            return torch.stack(each)[:, None]
 
         values = self._collect(1, distances)
         protocol = {"network": network.identity, "real": crops.describe()}
@@ -167,7 +166,7 @@ class Evaluation:
         groups = torch.cat([self._wordings, self._wordings[: len(repeats or ())]])
         if groups.bincount().max() < 2:
             raise UserError("diversity needs two or more pictures of one caption. Add some.")
-        network = self.judges.dinov2
+        network = self.judges.of(name)
         features = self._features(network)
 
         def result() -> float:
