@@ -135,11 +135,10 @@ def speed(figures: Figures, data: Path, out: Path) -> None:
         return {"samples_per_second": batch_size / seconds, "peak_reserved_gb": peak_gb}
 
     for batch_size in (64, 32):
-        row = figures[f"batch_{batch_size}"] = {
-            "textbook_fp16": measure(batch_size, "fp16", None),
-            "eager_bf16": measure(batch_size, "bf16", False),
-            "compiled_bf16": measure(batch_size, "bf16", True),
-        }
+        row = figures[f"batch_{batch_size}"] = {}
+        row["textbook_fp16"] = measure(batch_size, "fp16", None)
+        row["eager_bf16"] = measure(batch_size, "bf16", False)
+        row["compiled_bf16"] = measure(batch_size, "bf16", True)
         ours, theirs = (row[k]["samples_per_second"] for k in ("compiled_bf16", "textbook_fp16"))
         if ours and theirs:
             row |= {"ratio": ours / theirs, "share_of_peak": ours * flop_per_sample / peak}
@@ -227,8 +226,9 @@ def main() -> None:
             except Exception as error:  # The other checks still have something to say.
                 traceback.print_exc()
                 figures["failed"] = repr(error)[:300]
-            figures["check_seconds"] = time.perf_counter() - started
-            (arguments.out / "gpu.json").write_text(json.dumps(results, indent=2) + "\n")
+            finally:
+                figures["check_seconds"] = time.perf_counter() - started
+                (arguments.out / "gpu.json").write_text(json.dumps(results, indent=2) + "\n")
     shutil.rmtree(scratch)
     print(json.dumps(results, indent=2))
     raise SystemExit(any("failed" in results[name] for name in arguments.checks))

@@ -60,14 +60,13 @@ def test_micro_batches_leave_gradients_alone_without_batch_norm():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_is_close_to_float32(precision):
+@pytest.mark.parametrize("recipe", ["cafegan", "dfgan-plus"])
+def test_half_precision_is_close_to_float32(recipe, precision):
     gentle = {"loss.penalty_weight": 2, "loss.similarity_weight": 0}
-    half = pair("cafegan", precision=precision, **gentle)
+    half = pair(recipe, precision=precision, **gentle)
     for learner in (half.product.g, half.product.d):
         learner.scaler = torch.amp.GradScaler("cpu", 256, enabled=precision == "fp16")
-    errors = relative_errors(
-        half.product_gradients(), pair("cafegan", **gentle).product_gradients()
-    )
+    errors = relative_errors(half.product_gradients(), pair(recipe, **gentle).product_gradients())
     assert 1e-5 < min(errors.values()) <= max(errors.values()) < 0.3
 
 

@@ -107,6 +107,6 @@ class Head(nn.Module):
         image = image.permute(0, 2, 3, 1)
         # The text is the same all over the map, so its share is a linear layer.
         text_weight = torch.einsum("oik,khw->ihwo", text_weight.flatten(2), self.coverage)
+        shares = [(text @ text_weight.flatten(1)).view(image.shape) for text in texts]
         logit_weight = self.logit.weight[0].permute(1, 2, 0)
-        hidden = [leaky_relu(image + torch.tensordot(text, text_weight, 1)) for text in texts]
-        return [(h * logit_weight).sum(dim=(1, 2, 3)) for h in hidden]
+        return [(leaky_relu(image + share) * logit_weight).sum(dim=(1, 2, 3)) for share in shares]
