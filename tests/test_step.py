@@ -67,7 +67,8 @@ def test_half_precision_is_close_to_float32(recipe, precision):
     for learner in (half.product.g, half.product.d):
         learner.scaler = torch.amp.GradScaler("cpu", 256, enabled=precision == "fp16")
     errors = relative_errors(half.product_gradients(), pair(recipe, **gentle).product_gradients())
-    assert 1e-5 < min(errors.values()) <= max(errors.values()) < 0.3
+    assert 1e-5 < errors["d"] < 0.1
+    assert 1e-5 < errors["g"] < 0.3
 
 
 @pytest.mark.parametrize("recipe", ["cafegan", "dfgan-plus"])

@@ -102,6 +102,12 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor, *texts: Tensor) -> list[Tensor]:
         """A logit for each sample against each of `texts`, with the image's share done once."""
+        # The text's large share cancels between real and fake, and half precision would lose the
+        # image's beside it. The head is small, so float32 costs little.
+        with torch.autocast(features.device.type, enabled=False):
+            return self._logits(features.to(self.joint.weight.dtype), texts)
+
+    def _logits(self, features: Tensor, texts: Sequence[Tensor]) -> list[Tensor]:
         image_weight, text_weight = self.joint.weight.tensor_split([self.channels], dim=1)
         image = F.conv2d(features.permute(0, 3, 1, 2), image_weight, padding=self.joint.padding)
         image = image.permute(0, 2, 3, 1)
