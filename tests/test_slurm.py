@@ -1,6 +1,7 @@
 """Jobs on a real two-node Slurm."""
 
 import csv
+import json
 import os
 import re
 import shutil
@@ -218,6 +219,29 @@ def test_a_waiting_job_runs_the_code_as_it_was_submitted(slurm, tmp_path, shapes
     wait_until(lambda: status_of(tmp_path / "run").state == "finished", every=0.5)
     assert "from the snapshot" in Path(status.log).read_text()
     assert RunFolder(tmp_path / "run").checkpoints()[-1].step == 2
+
+
+def test_evaluate_runs_as_a_job_on_two_nodes(slurm, trained, shapes, tmp_path, capsys):
+    checkpoint = shutil.copytree(RunFolder(trained).checkpoints()[-1].path, "it's $(touch pwned)")
+    flags = (
+        "evaluate",
+        checkpoint,
+        "--data",
+        shapes,
+        "--samples",
+        5,
+        "--metrics",
+        "clipsim",
+        "--json",
+    )
+    assert "does not exist" in refusal(capsys, "submit", *flags, "--data", "absent")
+    assert command("submit", "--nodes", 2, *flags, "--wait") == 0
+    submitted = json.loads(capsys.readouterr().out)
+    assert "Rank 1 of 2" in (tmp_path / "runs/evaluations/jobs/001/job.log").read_text()
+    assert command(*flags) == 0
+    here = json.loads(capsys.readouterr().out)
+    assert submitted["metrics"] == pytest.approx(here["metrics"], rel=1e-4)
+    assert not list(tmp_path.rglob("pwned"))
 
 
 def test_what_slurm_refuses_is_said_in_a_line(slurm, tmp_path, shapes, capsys):

@@ -10,9 +10,16 @@ from typing import Any
 from cafegan.cli.arguments import Parser, add_device, add_truncation, at_least
 from cafegan.config.evaluation import EvaluationRequest
 from cafegan.config.metrics import DEFAULT_METRICS, FRECHET_METRICS, METRICS, REPLACEABLE_WEIGHTS
+from cafegan.errors import UserError
+from cafegan.storage import write_text
 
 
 def add_arguments(parser: Parser) -> None:
+    add_request(parser)
+    parser.add_argument("--out", type=Path, metavar="FILE", help="write the JSON object there too")
+
+
+def add_request(parser: Parser) -> None:
     parser.add_argument("model", help="a run, a checkpoint, an export, or a folder of pictures")
     parser.add_argument("--data", help="a prepared dataset, or held-out shards")
     parser.add_argument(
@@ -24,7 +31,7 @@ def add_arguments(parser: Parser) -> None:
         metavar="NAME",
         help="; ".join(f"{name}: {metric.meaning}" for name, metric in METRICS.items()),
     )
-    parser.add_argument("--split", type=str.lower, choices=("test", "train"), default="test")
+    parser.add_argument("--split", type=str.lower, choices=("test", "val", "train"), default="test")
     parser.add_argument(
         "--samples", type=at_least(2), help="pictures to score [the run's --eval-samples, or all]"
     )
@@ -66,11 +73,19 @@ def run(arguments: Namespace) -> None:
     from cafegan.evaluation.job import Job
     from cafegan.ranks import Ranks
 
+    if arguments.out and arguments.out.exists():
+        raise UserError(f"{arguments.out} exists, and would be overwritten. Choose another --out.")
     ranks = Ranks.join(arguments.device, timedelta(minutes=30))
     result = Job(request_of(arguments), ranks).run()
     if ranks.is_main:
-        print(json.dumps(result, indent=2) if arguments.json else summary(result))
+        show(result, arguments.json)
+        if arguments.out:
+            write_text(arguments.out, json.dumps(result, indent=2) + "\n")
     ranks.leave()
+
+
+def show(result: dict[str, Any], as_json: bool) -> None:
+    print(json.dumps(result, indent=2) if as_json else summary(result))
 
 
 def summary(result: dict[str, Any]) -> str:

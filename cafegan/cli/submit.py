@@ -1,15 +1,18 @@
 """Submit training, with any of `train`'s flags, as a job that restarts and requeues itself."""
 
+import json
 import os
 import sys
 from argparse import SUPPRESS, Namespace
 from pathlib import Path
 from typing import Any
 
+from cafegan.cli import evaluate
 from cafegan.cli.arguments import Parser, add_settings, chosen_settings
 from cafegan.cluster.request import Request
 from cafegan.config.settings import flag
-from cafegan.errors import CafeganError
+from cafegan.console import say
+from cafegan.errors import ERROR_PREFIX, CafeganError
 from cafegan.runs.settings import settings_for_run
 
 PAIRS = ("sbatch", "env")
@@ -18,17 +21,22 @@ PAIRS = ("sbatch", "env")
 def add_arguments(parser: Parser) -> None:
     add_job(parser)
     add_settings(parser)
+    others = parser.add_subparsers(metavar="[evaluate ...]", title="in place of training")
+    scoring = others.add_parser("evaluate", help="submit `evaluate`, with any of its flags")
+    evaluate.add_request(scoring)
+    add_job(scoring, argument_default=SUPPRESS)  # Its flags may stand on either side of the word.
+    scoring.set_defaults(command=_submit_scoring)
 
 
-def add_job(parser: Parser) -> None:
-    group = parser.add_argument_group("job")
+def add_job(parser: Parser, **options: Any) -> None:
+    group = parser.add_argument_group("job", **options)
     group.add_argument("--local", action="store_true", help="Run the job here, without Slurm.")
     group.add_argument("--dry-run", action="store_true", help="Print the script, and do no more.")
     group.add_argument("--wait", action="store_true", help="Return when the job has ended.")
     group.add_argument(
         "--cluster",
         type=Path,
-        default=os.environ.get("CAFEGAN_CLUSTER"),
+        default=group.argument_default or os.environ.get("CAFEGAN_CLUSTER"),
         metavar="FILE",
         help="A YAML file of the settings in this group. The default is $CAFEGAN_CLUSTER.",
     )
@@ -65,3 +73,23 @@ def run(arguments: Namespace) -> None:
         print(status)
         if status.state != "finished":
             raise CafeganError(status.cause or f"The job was {status.state}. Submit it to resume.")
+
+
+def _submit_scoring(arguments: Namespace) -> None:
+    from cafegan.cluster.scoring import ScoringJob
+
+    request = Request.gather(arguments.cluster, job_flags(arguments))
+    wanted = evaluate.request_of(arguments), arguments.device
+    job = ScoringJob.plan(*wanted, request, arguments.local, arguments.dry_run)
+    if arguments.dry_run:
+        sys.stdout.write(job.script)
+        return
+    job.start()
+    say(f"The job's log is {job.log}, and its result will be {job.result_file}")
+    if arguments.wait:
+        job.record.wait()
+        if not job.result_file.exists():
+            said = job.log.read_text(errors="replace") if job.log.exists() else ""
+            cause = said.rpartition(ERROR_PREFIX)[2] if ERROR_PREFIX in said else "See its log."
+            raise CafeganError(f"The job ended without a result. {cause.splitlines()[0]}")
+        evaluate.show(json.loads(job.result_file.read_bytes()), arguments.json)

@@ -10,10 +10,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from cafegan.cluster import script
+from cafegan.cluster.launcher import next_job_folder, require_slurm
 from cafegan.cluster.record import JobRecord
 from cafegan.cluster.request import Request
 from cafegan.cluster.status import status_of
-from cafegan.cluster.submit import Submission, next_job_folder, require_slurm
+from cafegan.cluster.submit import Submission
 from cafegan.cluster.sweep.folder import Goal
 from cafegan.cluster.sweep.plan import Plan, in_row, manifest_in
 from cafegan.console import bar, say, track
