@@ -27,6 +27,11 @@ def say(message: str) -> None:
         _console.print(message)
 
 
+def warn(message: str) -> None:
+    """For what only this rank or worker knows."""
+    _console.print(message)
+
+
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
@@ -65,9 +70,10 @@ def bar(label: str, total: int, done: int = 0) -> Iterator[Bar]:
 
 
 def track(items: Sequence[T], label: str) -> Iterator[T]:
-    started = time.monotonic()
+    started = shown_at = time.monotonic()
     with bar(label, len(items)) as shown:
         for done, item in enumerate(items, start=1):
             yield item
-            left = (time.monotonic() - started) / done * (len(items) - done)
-            shown.update(done, f"{duration(left)} left")
+            if (now := time.monotonic()) - shown_at > 0.1:
+                shown_at, left = now, (now - started) / done * (len(items) - done)
+                shown.update(done, f"{duration(left)} left")

@@ -1,7 +1,6 @@
 """Choosing a device, and setting it up for speed or for exactness."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +8,7 @@ import psutil
 import torch
 
 from cafegan.errors import UserError
+from cafegan.threads import usable_cores
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -34,7 +34,7 @@ def ranks_on_this_node() -> int:
 
 def cores_per_rank() -> int:
     cores = max(1, (psutil.cpu_count(logical=False) or 1) // ranks_on_this_node())
-    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
+    return min(cores, usable_cores())
 
 
 def memory_bytes(device: torch.device) -> int:

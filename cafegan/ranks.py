@@ -19,6 +19,8 @@ from cafegan.errors import CafeganError, UserError
 
 T = TypeVar("T")
 
+PATIENCE = timedelta(days=7)
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -92,17 +94,28 @@ class Ranks:
         """Which of the flags are raised on some rank. Also a barrier."""
         return [total > 0 for total in self.sum(torch.tensor(flags, dtype=torch.int32)).tolist()]
 
-    def on_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 alone, and give every rank its result or its error."""
+    def first(self, value: T | None) -> T:
+        """The value of the lowest rank that has one."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return next(value for value in values if value is not None)
+
+    def on_main(self, work: Callable[[], T], slow: bool = False) -> T:
+        """Run `work` on rank 0 alone, and give every rank its result or its error.
+
+        `slow` work may take longer than a hang is allowed to.
+        """
         if self.count == 1:
             return work()
+        group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if slow else self.control
         outcome: list[Any] = [None, None]
         if self.is_main:
             try:
                 outcome[0] = work()
             except (CafeganError, OSError) as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome, group=self.control)
+        dist.broadcast_object_list(outcome, group=group)
         if outcome[1] is not None:
             raise outcome[1]
         return cast(T, outcome[0])

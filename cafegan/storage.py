@@ -28,10 +28,21 @@ FORMAT_VERSIONS = {
 PARTIAL = ".partial"
 
 
+def cache_folder(kind: str) -> Path:
+    return Path(os.environ.get("CAFEGAN_CACHE") or platformdirs.user_cache_dir("cafegan")) / kind
+
+
 def cache_path(kind: str, key: object, suffix: str) -> Path:
     """Where a result that can be computed again is kept. `key` holds all that it depends on."""
-    root = os.environ.get("CAFEGAN_CACHE") or platformdirs.user_cache_dir("cafegan")
-    return Path(root) / kind / f"{fingerprint(key)}{suffix}"
+    return cache_folder(kind) / f"{fingerprint(key)}{suffix}"
+
+
+def read_span(path: Path | str, offset: int, size: int) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, size, offset)
+    finally:
+        os.close(descriptor)
 
 
 def fingerprint(value: object) -> str:
@@ -102,14 +113,18 @@ class NewerFormatError(UserError):
 
 
 def read_manifest(path: Path, kind: str) -> dict[str, Any]:
+    return parse_manifest(path.read_bytes(), kind, path)
+
+
+def parse_manifest(text: bytes, kind: str, path: Path | str) -> dict[str, Any]:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(text)
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     return check_manifest(fields, kind, path)
 
 
-def check_manifest(fields: Any, kind: str, path: Path) -> dict[str, Any]:
+def check_manifest(fields: Any, kind: str, path: Path | str) -> dict[str, Any]:
     if not isinstance(fields, dict) or fields.pop("format", None) != f"cafegan-{kind}":
         raise UserError(f"{path} is not from a cafegan {kind}. Check the path.")
     version = fields.pop("version", None)

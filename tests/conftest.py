@@ -42,7 +42,8 @@ def clip():
 def shapes(tmp_path_factory, clip):
     """Uneven shards of 24, 24 and 6 samples."""
     out = tmp_path_factory.mktemp("data") / "shapes"
-    return write_dataset("shapes", list_shapes(54, 9), out, samples_per_shard=24).folder
+    write_dataset("shapes", list_shapes(54, 9), out, samples_per_shard=24)
+    return out
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,6 @@
+import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -98,3 +100,20 @@ def copy_of(run, tmp_path):
 def torchrun(ranks, *options):
     launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks
     return *launcher, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", *options, "--"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def change_in_secret(path, old, new):
+    """Change a file, and leave its size and its time stamp as they were."""
+    before, data = path.stat(), path.read_bytes()
+    assert old in data
+    path.write_bytes(data.replace(old, new))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -1,13 +1,15 @@
 import io
 import json
+import os
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import webdataset
-from helpers import command, refusal
+from helpers import command, contents, refusal
 from PIL import Image, ImageDraw
 
 from benchmarks.pair import CPU, configure
@@ -50,7 +52,7 @@ def prepared(source, out, *flags):
 
 
 def stock_samples(split):
-    urls = [str(split.folder / shard.name) for shard in split.shards]
+    urls = [shard.location for shard in split.shards]
     return list(webdataset.WebDataset(urls, shardshuffle=False))
 
 
@@ -68,7 +70,7 @@ def test_the_stock_reader_gets_each_photo_with_its_own_captions(cub, tmp_path):
                 assert sample["jpg"] == original
             else:
                 image = Image.open(io.BytesIO(sample["jpg"]))
-                assert (image.size, image.mode) == ((304, 304), "RGB")
+                assert (image.size, image.mode) == ((60, 60), "RGB")
 
 
 def test_training_and_reference_crops_both_frame_the_bird(cub, tmp_path):
@@ -83,11 +85,27 @@ def test_training_and_reference_crops_both_frame_the_bird(cub, tmp_path):
 
 
 def test_preparing_gives_the_same_bytes_from_files_saved_another_way(cub, tmp_path):
-    clean = prepared(cub, tmp_path / "clean")
+    prepared(cub, tmp_path / "clean")
     for path in cub.rglob("*.txt"):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b" \r\n\r\n"))
     (cub / "text").rename(cub / "CUB_200_2011" / "text_c10")
-    assert prepared(cub / "CUB_200_2011", tmp_path / "windows").manifest == clean.manifest
+    prepared(cub / "CUB_200_2011", tmp_path / "windows")
+    assert contents(tmp_path / "windows") == contents(tmp_path / "clean")
+
+
+def test_cubs_archives_give_the_same_bytes_as_its_folders(cub, tmp_path, capsys):
+    prepared(cub, tmp_path / "unpacked")
+    downloads, birds = tmp_path / "downloads", tmp_path / "attngan" / "birds"
+    photos = shutil.make_archive(downloads / "CUB_200_2011", "gztar", cub, "CUB_200_2011")
+    shutil.make_archive(birds / "text", "zip", cub, "text")
+    shutil.make_archive(downloads / "birds", "zip", birds.parent, "birds")
+    prepared(downloads, tmp_path / "out" / "found")
+    prepared(photos, tmp_path / "out" / "named", "--captions", birds / "text.zip")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["found", "named"]
+    for name in ("found", "named"):
+        assert contents(tmp_path / "out" / name) == contents(tmp_path / "unpacked")
+    os.truncate(photos, 900)
+    assert "cut short" in refusal(capsys, "prepare", "cub", downloads, "--out", tmp_path / "cut")
 
 
 def test_prepare_repeats_and_repairs_its_own_work_and_overwrites_nothing_else(
@@ -111,7 +129,7 @@ def test_prepare_repeats_and_repairs_its_own_work_and_overwrites_nothing_else(
         ("CUB_200_2011/bounding_boxes.txt", b"1 1 2 3 4\n", "no row for photo"),
         (f"CUB_200_2011/images/{NAMES[2]}", None, "is missing"),
         (f"CUB_200_2011/images/{NAMES[2]}", b"text", "not an image"),
-        (f"text/{NAMES[2][:-4]}.txt", b"\n", "holds no caption"),
+        (f"text/{NAMES[2][:-4]}.txt", b"\n", "no caption"),
         (f"text/{NAMES[2][:-4]}.txt", "a bird".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -123,24 +141,24 @@ def test_a_broken_source_is_named(cub, tmp_path, capsys, path, content, cause):
 
 @pytest.mark.parametrize("harm", ["missing", "cut", "changed"])
 def test_a_harmed_shard_is_named_even_after_it_was_indexed(shapes, tmp_path, harm):
-    split = Dataset.open(shutil.copytree(shapes, tmp_path / "data")).split("train")
-    Index(split)
-    path = split.folder / split.shards[1].name
+    dataset = Dataset.open(shutil.copytree(shapes, tmp_path / "data"))
+    path = Path(dataset.split("train").shards[1].location)
     data = path.read_bytes()
     path.unlink()
     if harm != "missing":
         path.write_bytes(data[:512] if harm == "cut" else data[:600] + b"!" + data[601:])
     with pytest.raises(UserError, match=path.name):
-        Index(split)
+        dataset.split("train")
 
 
-def test_real_cub_splits_by_species(shared):
+def test_real_cub_splits_by_species(shared, tmp_path):
     metadata = shared("data/cub-metadata")
     splits = split_names(metadata / "CUB_200_2011")
     assert [len(splits[name]) for name in ("train", "test")] == [8855, 2933]
     published = pickle.loads((metadata / "test/filenames.pickle").read_bytes())
     assert {name.removesuffix(".jpg") for name in splits["test"].values()} == set(published)
-    assert [len(photos) for photos in list_cub(shared("data/cub-50")).values()] == [1906, 983]
+    fifty = list_cub(shared("data/cub-50"), None, tmp_path)
+    assert [len(photos) for photos in fifty.values()] == [1906, 983]
 
 
 def test_untouched_cub_photos_are_prepared(shared, tmp_path):

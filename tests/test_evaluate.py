@@ -154,8 +154,8 @@ def test_training_photos_are_refused_unless_asked_for_by_name(
     model, shapes, evaluate, tmp_path, capsys
 ):
     photos = list_shapes(60, 9)
-    leaky = {"train": photos["train"][54:], "test": photos["test"] + photos["train"][:1]}
-    leaky = write_dataset("shapes", leaky, tmp_path / "leaky").folder
+    splits = {"train": photos["train"][54:], "test": photos["test"] + photos["train"][:1]}
+    write_dataset("shapes", splits, leaky := tmp_path / "leaky")
     flags = "--samples", 2, "--metrics", "clipsim", "--data"
     assert "1 of the 10 photos" in refusal(capsys, "evaluate", model, *flags, leaky)
     assert (

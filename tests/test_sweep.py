@@ -104,7 +104,7 @@ def test_mistakes_in_the_command_are_refused(tmp_path, shapes, capsys):
     assert "names its own runs" in refused("--data", shapes, "--run", "run")
     assert "no sbatch" in refused("--data", shapes, "--nodes", 1)
     assert "no sweep" in refused("--data", shapes, "--out", shapes)
-    train_only = write_dataset("shapes", list_shapes(8, 0), tmp_path / "train-only").folder
+    write_dataset("shapes", list_shapes(8, 0), train_only := tmp_path / "train-only")
     assert "no test split" in refused("--data", train_only)
     assert not (tmp_path / "out").exists()
     with FileLock(tmp_path / "out/.lock"):
@@ -205,7 +205,7 @@ class TestAFinishedSweep:
             self.plan(**changes)
 
     def test_other_data_is_refused(self, tmp_path):
-        other = write_dataset("shapes", list_shapes(16, 2), tmp_path / "other").folder
+        write_dataset("shapes", list_shapes(16, 2), other := tmp_path / "other")
         with pytest.raises(UserError, match="on other data"):
             self.plan(data=other)
 

@@ -2,7 +2,7 @@
 
 from math import ceil
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from cafegan.config.data import DataLocation
+from cafegan.config.data import DataLocation, without_query
 from cafegan.config.hub import ModelLocation
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
@@ -183,9 +183,9 @@ class Config(Section):
     size: str = "paper"
     """paper, small or tiny. With no --data the default is tiny."""
     data: DataLocation | None = None
-    """A prepared dataset. `none` trains on generated shapes."""
+    """A prepared dataset, or any WebDataset path, pattern or URL. `none` is generated shapes."""
     eval_data: DataLocation | None = None
-    """A prepared dataset whose test split is scored in place of --data's."""
+    """Held-out shards, or a prepared dataset's test split, to score on in place of --data's."""
     run: AbsolutePath
     """The run's folder. The default is under runs/, named after the data, recipe and size."""
     start_from: AbsolutePath | None = None
@@ -259,6 +259,11 @@ class Config(Section):
     def on_gpus(self) -> Self:
         """For a job that was given GPUs. Without CUDA it must stop, and not crawl on for days."""
         return self.model_copy(update={"device": "cuda"}) if self.device == "auto" else self
+
+    def public(self) -> dict[str, Any]:
+        """For a page or a server, and so without the tokens that data's URLs may hold."""
+        data = {"data": self.data, "eval_data": self.eval_data}
+        return self.model_dump(mode="json") | {k: v and without_query(v) for k, v in data.items()}
 
     def total_steps(self, train_samples: int) -> int:
         if self.epochs is None:

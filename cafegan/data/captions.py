@@ -1,14 +1,13 @@
-"""Caption embeddings, computed once for each shard and read through memory maps."""
+"""Caption embeddings, computed once for each shard and kept as rows of float32."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cafegan.data.index import Index
-from cafegan.storage import atomic, cache_path
+from cafegan.storage import atomic, cache_path, read_span
 
 Embeddings = NDArray[np.float32]
 
@@ -17,7 +16,7 @@ class CaptionCache:
     def __init__(self, index: Index, encoder_name: str) -> None:
         self.index = index
         self._paths = [
-            cache_path("captions", [encoder_name, shard.sha256], ".npy")
+            cache_path("captions", [encoder_name, shard.key], ".f32")
             for shard in index.split.shards
         ]
         self._first_rows = np.cumsum(index.caption_counts, dtype=np.int64) - index.caption_counts
@@ -30,18 +29,18 @@ class CaptionCache:
 
     def fill(self, shard: int, encode: Callable[[list[str]], Embeddings]) -> None:
         embeddings = encode(self.index.shard_captions(shard))
-        with atomic(self._paths[shard]) as partial, partial.open("wb") as file:
-            np.save(file, embeddings)
+        with atomic(self._paths[shard]) as partial:
+            partial.write_bytes(embeddings.astype("<f4").tobytes())
 
     def embeddings(self, samples: Iterable[int], captions: Iterable[int]) -> Embeddings:
         rows = []
         for sample, caption in zip(samples, captions, strict=True):
             shard = self.index.shard_of(sample)
             first = self._first_rows[sample] - self._first_rows[self.index.shard_starts[shard]]
-            rows.append(_mapped(self._paths[shard])[first + caption])
-        return np.stack(rows)
+            size = self._row_bytes
+            rows.append(read_span(self._paths[shard], int(first + caption) * size, size))
+        return np.stack([np.frombuffer(row, "<f4") for row in rows])
 
-
-@lru_cache(maxsize=64)
-def _mapped(path: Path) -> Embeddings:
-    return np.asarray(np.load(path, mmap_mode="r"))
+    @cached_property
+    def _row_bytes(self) -> int:
+        return self._paths[0].stat().st_size // self.index.split.shards[0].captions

@@ -1,43 +1,30 @@
-"""A prepared dataset's manifest."""
+"""A dataset and its splits: a folder that `prepare` wrote, or any WebDataset shards."""
 
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Self
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
-
+from cafegan.config.data import absolute_location, inside, is_url, without_query
+from cafegan.console import say
+from cafegan.data import patterns
+from cafegan.data.manifest import MANIFEST, UNFINISHED, Listed, Manifest
+from cafegan.data.remote import MissingError
+from cafegan.data.shards import Shard, find_shard
+from cafegan.data.splits import split_names
 from cafegan.errors import UserError
-from cafegan.storage import fingerprint, read_manifest
+from cafegan.storage import fingerprint
+from cafegan.threads import map_in_threads
 
-MANIFEST = "dataset.json"
-
-
-class Shard(BaseModel, frozen=True):
-    name: Annotated[str, StringConstraints(pattern=r"^[\w-]+\.tar$")]
-    samples: PositiveInt
-    captions: PositiveInt
-    bytes: PositiveInt
-    sha256: str
-
-
-class SplitEntry(BaseModel, frozen=True):
-    samples: NonNegativeInt
-    captions: NonNegativeInt
-    shards: tuple[Shard, ...]
-
-
-class Manifest(BaseModel, frozen=True):
-    source: str
-    listing: str
-    """A hash of what the source listed, by which a second `prepare` knows its own work."""
-    splits: dict[str, SplitEntry]
+RESTORE = "Copy it again, or run the same `cafegan prepare` to restore it."
 
 
 @dataclass(frozen=True)
 class Split:
-    folder: Path
     name: str
     shards: tuple[Shard, ...]
+    skipped: Counter[str]
 
     @property
     def samples(self) -> int:
@@ -51,27 +38,75 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
-    folder: Path
-    manifest: Manifest
+    name: str
+    splits: dict[str, dict[str, Listed | None]]
+    """Each split's shards by location, with what a manifest says of them."""
 
     @classmethod
-    def open(cls, location: str | Path, bare: str = "train") -> "Dataset":
-        """`bare` names the split that shards without a manifest count as."""
-        folder = Path(location)
-        if not (folder / MANIFEST).is_file():
-            problem = f"has no {MANIFEST}" if folder.exists() else "does not exist"
-            raise UserError(
-                f"The dataset {folder} {problem}. Give the folder that `cafegan prepare` wrote."
-            )
+    def open(cls, given: str | Path, bare: str = "train") -> Self:
+        """`bare` names the split that shards without a manifest count as. Reads no shard."""
+        location = absolute_location(given).removesuffix(f"/{MANIFEST}")
+        name = without_query(location)
+        if not patterns.names_a_folder(location):
+            return cls(name, _by_name(patterns.expand(location), bare))
         try:
-            return cls(folder, Manifest(**read_manifest(folder / MANIFEST, "dataset")))
-        except ValidationError:
-            raise UserError(f"{folder / MANIFEST} is damaged. Prepare the dataset again.") from None
+            manifest = Manifest.read(location)
+        except MissingError:
+            return cls(name, _by_name(_bare_folder(location), bare))
+        entries = manifest.splits.items()
+        return cls(name, {k: {inside(location, s.name): s for s in v.shards} for k, v in entries})
 
-    def has(self, split: str) -> bool:
-        return split in self.manifest.splits
+    def split(self, name: str, again: bool = False) -> Split:
+        """Each shard is read through unless its stamp is known, or `again` asks for that."""
+        if name not in self.splits:
+            raise UserError(f"The dataset {self.name} has no {name} split. Give one that has.")
+        listed = list(self.splits[name].items())
+        found = list(map_in_threads(lambda pair: _find(*pair, again), listed, "Indexing shards"))
+        skipped = sum((Counter(shard.skipped) for shard in found), Counter[str]())
+        split = Split(name, tuple(shard for shard in found if shard.samples), skipped)
+        causes = "; ".join(f"{count:,} with {cause}" for cause, count in skipped.most_common())
+        if split.samples <= skipped.total():
+            raise UserError(
+                f"{self.name} has {split.samples:,} usable samples{causes and ', and '}{causes}. "
+                "Each needs a picture, and a caption in KEY.txt or KEY.json."
+            )
+        if skipped:
+            say(f"Left out of {self.name}: {causes}.")
+        return split
 
-    def split(self, name: str) -> Split:
-        if not self.has(name):
-            raise UserError(f"The dataset {self.folder} has no {name} split. Give one that has.")
-        return Split(self.folder, name, self.manifest.splits[name].shards)
+
+def _find(location: str, listed: Listed | None, again: bool) -> Shard:
+    try:
+        shard = find_shard(location, again)
+    except MissingError:
+        cure = RESTORE if listed else "Restore it, or check the path."
+        raise UserError(f"The shard {without_query(location)} does not exist. {cure}") from None
+    if listed and (shard.sha256, shard.samples) != (listed.sha256, listed.samples):
+        raise UserError(f"The shard {shard.name} has changed since `prepare`. {RESTORE}")
+    return shard
+
+
+def _bare_folder(folder: str) -> list[str]:
+    if not is_url(folder) and not Path(folder).exists():
+        raise UserError(f"The dataset {folder} does not exist. Make one with `cafegan prepare`.")
+    if not is_url(folder) and (Path(folder) / UNFINISHED).exists():
+        raise UserError(f"{folder} is only partly prepared. Run its `cafegan prepare` again.")
+    if not (shards := patterns.shards_in(folder)):
+        raise UserError(
+            f"{without_query(folder)} has no {MANIFEST} and no .tar shards. Make a dataset of its "
+            "pictures with `cafegan prepare`."
+        )
+    return shards
+
+
+def _by_name(locations: list[str], bare: str) -> dict[str, dict[str, Listed | None]]:
+    """Shards such as `test-000.tar` or `val/0.tar` are never trained on beside others."""
+    words = [
+        re.findall("[a-z]+", "/".join(without_query(x).lower().split("/")[-2:])) for x in locations
+    ]
+    shared = set.intersection(*map(set, words))
+    names = split_names([[word for word in own if word not in shared] for own in words])
+    splits: dict[str, dict[str, Listed | None]] = defaultdict(dict)
+    for location, name in zip(locations, names, strict=True):
+        splits[name or ("train" if any(names) else bare)][location] = None
+    return dict(splits)

@@ -4,15 +4,17 @@ import io
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
 
 from cafegan.data.limits import MOST_ASPECT, MOST_PIXELS, PastLimitError, UnusableError
 
 STORED_SIDE, CROP_SIDE = 304, 256
 JPEG_QUALITY = 95
+WHITE = 245  # Less the ringing of a JPEG.
 
 # Pillow hands some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
@@ -51,28 +53,17 @@ class View(NamedTuple):
         return cls(x, y, coin < 0.5)
 
 
-class Decoded(NamedTuple):
-    image: Image.Image
-    """RGB and upright, as a viewer shows it."""
-    size: tuple[int, int]
-    """The upright size at full scale."""
-    plain: bool
-    """Whether the file is an RGB JPEG that needs no turning."""
-
-
-def load(data: bytes, least_side: int | None = None, colour: bool = True) -> Decoded:
-    """With `least_side`, a JPEG may come at a reduced scale, which is much faster."""
+def decode(data: bytes, region: Box | None = None, least_side: int | None = None) -> Image.Image:
+    """RGB and upright, as a viewer shows it. With `least_side`, a JPEG may come reduced."""
     too_large = PastLimitError(f"past the limit of {MOST_PIXELS // 10**6} million pixels")
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        size = image.size
         if image.width * image.height > MOST_PIXELS:
             raise too_large
-        if max(size) > MOST_ASPECT * min(size):
+        if max(image.size) > MOST_ASPECT * min(image.size):
             raise UnusableError(f"one side is over {MOST_ASPECT} times the other")
-        plain = (image.format, image.mode) == ("JPEG", "RGB")
         if least_side:
-            image.draft("RGB" if colour else "L", (least_side, least_side))
+            image.draft("RGB", (least_side, least_side))
         image.load()
         turn = _turn(image)
         image = _as_rgb(image)
@@ -86,25 +77,27 @@ def load(data: bytes, least_side: int | None = None, colour: bool = True) -> Dec
         raise UnusableError("the image is damaged or cut short") from None
     if turn is not None:
         image = image.transpose(turn)
-    if (image.width > image.height) != (size[0] > size[1]) and image.width != image.height:
-        size = size[1], size[0]
-    return Decoded(image, size, plain and turn is None)
+    return image.crop(clipped(region, image.size)) if region else image
 
 
-def decode(data: bytes, region: Box | None = None) -> Image.Image:
-    image = load(data).image
-    return image.crop(region) if region else image
+def without_bars(image: Image.Image, aspect: float) -> Image.Image:
+    """img2dataset pads photos to squares with white by default, and a GAN would learn the bars."""
+    width, height = image.size
+    left = max(0, ceil((width - round(height * aspect)) / 2))
+    top = max(0, ceil((height - round(width / aspect)) / 2))
+    if max(left, top) < 2 or min(width - 2 * left, height - 2 * top) < 1:
+        return image
+    if left > top:
+        bars = (0, 0, left - 1, height), (width - left + 1, 0, width, height)
+    else:
+        bars = (0, 0, width, top - 1), (0, height - top + 1, width, height)
+    if all(min(ImageStat.Stat(image.crop(bar)).mean) > WHITE for bar in bars):
+        return image.crop((left, top, width - left, height - top))
+    return image
 
 
-def decode_for_crop(data: bytes, side: int, region: Box | None = None) -> Image.Image:
-    """Decode a training image, at a reduced scale if the crop is much smaller."""
-    if region:
-        return decode(data, region)
-    return load(data, round(side * STORED_SIDE / CROP_SIDE)).image
-
-
-def clipped(region: Box | None, size: tuple[int, int]) -> Box:
-    left, top, right, bottom = region or (0, 0, *size)
+def clipped(region: Box, size: tuple[int, int]) -> Box:
+    left, top, right, bottom = region
     left, top, right, bottom = max(left, 0), max(top, 0), min(right, size[0]), min(bottom, size[1])
     sides = right - left, bottom - top
     if min(sides) <= 0 or max(sides) > MOST_ASPECT * min(sides):

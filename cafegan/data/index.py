@@ -1,37 +1,34 @@
-"""Random access to a split's shards."""
+"""Random access to a split's samples."""
 
 import json
-import tarfile
-from collections.abc import Iterator
-from pathlib import Path
+import zlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from cafegan.console import track
-from cafegan.data.dataset import Shard, Split
+from cafegan.console import warn
+from cafegan.data import shard_cache
+from cafegan.data.dataset import Split
+from cafegan.data.images import CROP_SIDE, STORED_SIDE, decode, without_bars
+from cafegan.data.limits import UnusableError
 from cafegan.errors import UserError
-from cafegan.storage import atomic, cache_path, file_hash
+from cafegan.storage import read_span
 
-ROW = np.dtype([("image", "<i8", 2), ("record", "<i8", 2), ("captions", "<i4"), ("photo", "<u8")])
-CURE = "Copy it again, or run the same `cafegan prepare` to restore it."
+MOST_BAD_IN_A_ROW = 20
 
 
 class Index:
-    """Where each sample lies. Samples are numbered through the shards in the manifest's order.
-
-    A shard is checked against its hash when first seen, and again whenever its file changes.
-    """
+    """Samples are numbered through the shards, in the split's order."""
 
     def __init__(self, split: Split) -> None:
         self.split = split
         self.shard_sizes = np.array([shard.samples for shard in split.shards])
         self.shard_starts = np.cumsum(self.shard_sizes) - self.shard_sizes
-        self._paths = [split.folder / shard.name for shard in split.shards]
-        self._rows = np.concatenate(
-            [_rows(split.folder, shard) for shard in track(split.shards, "Indexing shards")]
-        )
+        self._rows = np.concatenate([shard.rows() for shard in split.shards])
+        self._records_files = [shard.records_file for shard in split.shards]
+        self._reported: set[int] = set()
         self.caption_counts: NDArray[np.int32] = self._rows["captions"]
         self.photo_ids: NDArray[np.uint64] = self._rows["photo"]
         """The first 8 bytes of each source photo's SHA-256."""
@@ -43,51 +40,50 @@ class Index:
         return int(np.searchsorted(self.shard_starts, sample, side="right")) - 1
 
     def image(self, sample: int) -> bytes:
-        return self._read(sample, "image")
+        """The very bytes that were indexed, or an error."""
+        row, shard = self._rows[sample], self.split.shards[self.shard_of(sample)]
+        try:
+            data = shard_cache.read(shard, int(row["offset"]), int(row["size"]))
+        except FileNotFoundError:
+            raise UserError(f"The shard {shard.name} has gone missing. Restore it.") from None
+        if zlib.crc32(data) != row["crc"]:
+            raise shard.changed()
+        return data
+
+    def picture(self, sample: int, crop_side: int | None = None) -> tuple[int, Image.Image]:
+        """What models see of a sample, at a reduced scale if that serves crops of `crop_side`.
+
+        If it cannot be decoded, the next sample that can stands in. Its number comes first.
+        """
+        shard = self.split.shards[self.shard_of(sample)]
+        for nth in range(MOST_BAD_IN_A_ROW):
+            number = (sample + nth) % len(self)
+            try:
+                return number, self._decode(number, crop_side)
+            except UnusableError as cause:
+                if number not in self._reported:
+                    self._reported.add(number)
+                    where = self.split.shards[self.shard_of(number)].name
+                    name = self.record(number)["name"]
+                    warn(f"Cannot use {name!r} in {where}: {cause}. The next sample replaces it.")
+        raise UserError(f"{nth + 1} pictures in a row of {shard.name} are unusable. Replace it.")
 
     def record(self, sample: int) -> dict[str, Any]:
-        return dict(json.loads(self._read(sample, "record")))
+        row, file = self._rows[sample], self._records_files[self.shard_of(sample)]
+        return dict(json.loads(read_span(file, int(row["record_offset"]), int(row["record_size"]))))
 
     def caption(self, sample: int, number: int) -> str:
         return str(self.record(sample)["captions"][number])
 
     def shard_captions(self, shard: int) -> list[str]:
-        start = self.shard_starts[shard]
-        samples = range(start, start + self.shard_sizes[shard])
-        return [caption for sample in samples for caption in self.record(sample)["captions"]]
+        records = map(json.loads, self._records_files[shard].read_bytes().splitlines())
+        return [caption for record in records for caption in record["captions"]]
 
-    def _read(self, sample: int, member: str) -> bytes:
-        offset, size = self._rows[sample][member]
-        with self._paths[self.shard_of(sample)].open("rb", buffering=0) as file:
-            file.seek(offset)
-            return file.read(size)
-
-
-def _rows(folder: Path, shard: Shard) -> NDArray[Any]:
-    path = folder / shard.name
-    if not path.is_file():
-        raise UserError(f"The shard {path} is missing. {CURE}")
-    status = path.stat()
-    key = [shard.sha256, status.st_size, status.st_mtime_ns, str(ROW)]
-    cached = cache_path("indexes", key, ".npy")
-    if not cached.exists():
-        if status.st_size != shard.bytes or file_hash(path) != shard.sha256:
-            raise UserError(f"The shard {path} was cut short or changed after `prepare`. {CURE}")
-        with atomic(cached) as partial, partial.open("wb") as file:
-            np.save(file, np.array(list(_scan(path)), dtype=ROW))
-    rows: NDArray[Any] = np.load(cached)
-    if len(rows) != shard.samples:
-        raise UserError(f"{path} holds {len(rows)} samples, not the {shard.samples} listed. {CURE}")
-    return rows
-
-
-def _scan(path: Path) -> Iterator[tuple[tuple[int, int], tuple[int, int], int, int]]:
-    with tarfile.open(path, "r:") as tar, path.open("rb") as file:
-        spans = {member.name: (member.offset_data, member.size) for member in tar}
-        for name, (offset, size) in spans.items():
-            key, _, extension = name.partition(".")
-            if extension == "json":
-                file.seek(offset)
-                record = json.loads(file.read(size))
-                photo = int(record["photo_sha256"][:16], 16)
-                yield spans[f"{key}.jpg"], (offset, size), len(record["captions"]), photo
+    def _decode(self, sample: int, crop_side: int | None) -> Image.Image:
+        row, data = self._rows[sample], self.image(sample)
+        if any(region := row["region"].tolist()):
+            return decode(data, region)
+        aspect = float(row["aspect"]) or 1
+        least = crop_side and round(crop_side * STORED_SIDE / CROP_SIDE * max(aspect, 1 / aspect))
+        image = decode(data, least_side=least)
+        return without_bars(image, aspect) if row["aspect"] else image

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from cafegan.config.schema import Config
 from cafegan.data.captions import CaptionCache
-from cafegan.data.images import View, crop, decode_for_crop
+from cafegan.data.images import View, crop
 from cafegan.data.order import Order, Plan, plan_step, rank_slots
+from cafegan.errors import CafeganError
 from cafegan.signals import STOP_SIGNALS
 
 
@@ -34,7 +35,7 @@ class Batch(NamedTuple):
         return [Batch(*fields) for fields in zip(*(f.chunk(parts) for f in self), strict=True)]
 
 
-class Batches(Dataset[Batch]):
+class Batches(Dataset[Batch | CafeganError]):
     """One rank's slice of each step's batch."""
 
     def __init__(
@@ -49,20 +50,31 @@ class Batches(Dataset[Batch]):
         counts = self.index.caption_counts
         return plan_step(self.order, counts, step, self.config.batch_size, noise_width)
 
-    def __getitem__(self, step: int) -> Batch:
+    def __getitem__(self, step: int) -> Batch | CafeganError:
+        try:
+            return self.batch(step)
+        except CafeganError as error:  # If raised, a worker's would arrive with its traceback.
+            return error
+
+    def batch(self, step: int) -> Batch:
         plan = self.plan(step)
         side = self.config.model.crop_size
         pixels = np.empty((len(self.slots), side, side, 3), dtype=np.uint8)
+        samples = plan.samples[self.slots]
         for row, slot in enumerate(self.slots):
-            image = decode_for_crop(self.index.image(plan.samples[slot]), side)
+            samples[row], image = self.index.picture(int(samples[row]), side)
             pixels[row] = np.asarray(crop(image, side, View.drawn(plan.views[slot])))
-        text, mismatched = (
-            self.captions.embeddings(plan.samples[slots], plan.captions[slots])
-            for slots in (self.slots, plan.mismatched_slots[self.slots])
-        )
+        # A stand-in brings its own caption. Mismatched ones follow the plan, which all ranks know.
+        own = plan.captions[self.slots] % self.index.caption_counts[samples]
+        others = plan.mismatched_slots[self.slots]
+        text = self.captions.embeddings(samples, own)
+        mismatched = self.captions.embeddings(plan.samples[others], plan.captions[others])
         return Batch(*map(torch.from_numpy, (pixels, text, mismatched, plan.noise[self.slots])))
 
-    def stream(self, steps: range, workers: int, device: torch.device) -> Generator[Batch]:
+    def stream(
+        self, steps: range, workers: int, device: torch.device
+    ) -> Generator[Batch | CafeganError]:
+        """A batch that cannot be read comes as its error, for all ranks to act on together."""
         loader = DataLoader(
             self,
             batch_size=None,
@@ -79,7 +91,7 @@ class Batches(Dataset[Batch]):
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         for batch in batches:
-            yield batch.to(device)
+            yield batch.to(device) if isinstance(batch, Batch) else batch
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:

@@ -1,11 +1,14 @@
 """What a source lists."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cafegan.data.images import Box
 from cafegan.data.limits import UnusableError, check_bytes
+from cafegan.data.text import check_captions
+from cafegan.threads import map_in_threads
 
 MISSING = "the file is missing"
 
@@ -14,15 +17,16 @@ MISSING = "the file is missing"
 class Photo:
     name: str
     read: Callable[[], bytes]
-    """It is sent to other processes, so it cannot be a lambda."""
     captions: tuple[str, ...]
     label: str | None = None
     boxes: tuple[tuple[float, ...], ...] = ()
     """Objects, each as left, top, width and height."""
     region: Box | None = None
     """The part that models see. It is clipped to the photo."""
+    split: str | None = None
+    """The source's own word for it."""
     revision: str = ""
-    """Anything cheap that changes when the photo does."""
+    """The hash of its bytes, once they have been read."""
     fault: str | None = None
     """Why it cannot be used, if that is known without decoding it."""
 
@@ -36,3 +40,18 @@ def read_file(path: Path | str) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise UnusableError(f"cannot be read: {error.strerror}") from None
+
+
+def surveyed(photos: Sequence[Photo]) -> list[Photo]:
+    """Each with its `revision` or its `fault`."""
+    return list(map_in_threads(_surveyed, photos, "Reading photos"))
+
+
+def _surveyed(photo: Photo) -> Photo:
+    if photo.fault:
+        return photo
+    try:
+        check_captions(photo.captions)
+        return replace(photo, revision=hashlib.sha256(photo.read()).hexdigest())
+    except UnusableError as cause:
+        return replace(photo, fault=str(cause))

@@ -2,130 +2,200 @@
 
 import hashlib
 import json
-import os
 import random
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
-from cafegan.console import track
-from cafegan.data.dataset import MANIFEST, Dataset, Manifest, Shard, SplitEntry
-from cafegan.data.images import decode, resize_for_storage, to_jpeg
+from cafegan.data.images import STORED_SIDE, clipped, decode, resize_for_storage, to_jpeg
 from cafegan.data.limits import UnusableError
+from cafegan.data.manifest import MANIFEST, UNFINISHED, Listed, Manifest, SplitEntry
 from cafegan.data.photo import Photo
+from cafegan.data.skipped import MOST_SKIPPED, Skipped
 from cafegan.errors import UserError
-from cafegan.storage import atomic, file_hash, fingerprint, remove_partials, write_manifest
+from cafegan.storage import atomic, file_hash, remove, remove_partials, write_manifest, write_text
+from cafegan.threads import map_in_threads
 
 SAMPLES_PER_SHARD = 1000
-UNFINISHED = ".preparing"
+OUR_SHARDS = [f"{split}-{'[0-9]' * 6}.tar" for split in ("train", "test", "val")]
+
+Splits = Mapping[str, Sequence[Photo]]
+
+
+class _Planned(NamedTuple):
+    name: str
+    split: str
+    first_key: int
+    photos: Sequence[Photo]
+
+
+class _Written(BaseModel):
+    listing: str
+    shard: Listed | None
+    """None if every one of its photos was skipped."""
+    skipped: list[tuple[str, str]]
 
 
 def write_dataset(
     source: str,
-    splits: Mapping[str, Sequence[Photo]],
+    splits: Splits,
     out: Path,
     samples_per_shard: int = SAMPLES_PER_SHARD,
-) -> Dataset:
+    most_skipped: float = MOST_SKIPPED,
+) -> Manifest:
     """Write the shards, and the manifest last. The same source gives the same bytes."""
-    listing = fingerprint(
-        {
-            split: [(p.name, p.captions, p.label, p.boxes, p.region, p.revision) for p in photos]
-            for split, photos in splits.items()
-        }
-    )
+    listing = _listing(splits, samples_per_shard)
+    check_out(out)
     if (out / MANIFEST).exists():
-        existing = Dataset.open(out)
-        if existing.manifest.listing != listing:
+        existing = Manifest.read(str(out))
+        if existing.listing != listing:
             raise UserError(f"{out} holds a different dataset. Choose another --out, or delete it.")
-        if _is_whole(existing):
+        if all(_is_whole(out, s) for split in existing.splits.values() for s in split.shards):
             return existing
-    elif out.exists() and any(out.iterdir()) and not (out / UNFINISHED).exists():
+
+    with _held(out) as notes:
+        photos = [photo for split in splits.values() for photo in split]
+        skipped = Skipped(out, len(photos), most_skipped)
+        skipped.add([(photo.name, photo.fault) for photo in photos if photo.fault])
+        plans = list(_plans(splits, samples_per_shard))
+        shards: dict[str, list[Listed]] = {split: [] for split in splits}
+        with closing(_write_shards(plans, out, notes, listing)) as written:
+            for plan, result in zip(plans, written, strict=True):
+                skipped.add(result.skipped)
+                shards[plan.split] += filter(None, [result.shard])
+        entries = {split: _entry(listed) for split, listed in shards.items() if listed}
+        if not entries:
+            raise UserError("The source has no usable photo. Check its path and its captions.")
+        kept = {shard.name for listed in shards.values() for shard in listed}
+        for stale in [p for pattern in OUR_SHARDS for p in out.glob(pattern) if p.name not in kept]:
+            stale.unlink()  # From an unfinished try with another source.
+        skipped.write()
+        manifest = Manifest(source=source, listing=listing, splits=entries, skipped=skipped.counts)
+        write_manifest(out / MANIFEST, "dataset", manifest.model_dump())
+    remove(notes)
+    return manifest
+
+
+def check_out(out: Path) -> None:
+    ours = (out / MANIFEST).exists() or (out / UNFINISHED).exists()
+    if out.exists() and not ours and any(out.iterdir()):
         raise UserError(f"{out} holds other files. Choose a new or empty --out.")
 
-    out.mkdir(parents=True, exist_ok=True)
-    (out / UNFINISHED).touch()
+
+@contextmanager
+def _held(out: Path) -> Iterator[Path]:
+    notes = out / UNFINISHED
+    notes.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(out / ".lock", blocking=False):
+        with FileLock(notes / "lock", blocking=False):
             remove_partials(out)
-            entries = {
-                split: _write_split(split, photos, out, samples_per_shard)
-                for split, photos in splits.items()
-                if photos
-            }
-            manifest = Manifest(source=source, listing=listing, splits=entries)
-            write_manifest(out / MANIFEST, "dataset", manifest.model_dump())
+            yield notes
     except Timeout:
         raise UserError(f"Another process is preparing {out}. Wait for it to end.") from None
-    for marker in (UNFINISHED, ".lock"):
-        (out / marker).unlink(missing_ok=True)
-    return Dataset(out, manifest)
 
 
-def _is_whole(dataset: Dataset) -> bool:
-    shards = [shard for split in dataset.manifest.splits.values() for shard in split.shards]
-    paths = [dataset.folder / shard.name for shard in shards]
-    return all(p.is_file() and file_hash(p) == s.sha256 for p, s in zip(paths, shards, strict=True))
+def _listing(splits: Splits, samples_per_shard: int) -> str:
+    digest = hashlib.sha256(str(samples_per_shard).encode())
+    for split, photos in splits.items():
+        for p in photos:
+            facts = split, p.name, p.captions, p.label, p.boxes, p.region, p.revision, p.fault
+            digest.update(json.dumps(facts).encode())
+    return digest.hexdigest()
 
 
-def _write_split(split: str, photos: Sequence[Photo], out: Path, per_shard: int) -> SplitEntry:
-    # Sources come sorted by class, and readers shuffle only within a window.
-    shuffled = random.Random(0).sample(photos, len(photos))
-    shards = tuple(
-        _write_shard(
-            out / f"{split}-{start // per_shard:06d}.tar",
-            shuffled[start : start + per_shard],
-            split,
-            start,
-        )
-        for start in track(range(0, len(photos), per_shard), f"Writing {split} shards")
+def _plans(splits: Splits, per_shard: int) -> Iterator[_Planned]:
+    for split, photos in splits.items():
+        # Sources come sorted by class, and readers shuffle only within a window.
+        usable = [photo for photo in photos if not photo.fault]
+        shuffled = random.Random(0).sample(usable, len(usable))
+        for number, start in enumerate(range(0, len(usable), per_shard)):
+            yield _Planned(
+                f"{split}-{number:06d}.tar", split, start, shuffled[start : start + per_shard]
+            )
+
+
+def _is_whole(out: Path, shard: Listed | None) -> bool:
+    return not shard or (
+        (out / shard.name).is_file() and file_hash(out / shard.name) == shard.sha256
     )
-    captions = sum(shard.captions for shard in shards)
-    return SplitEntry(samples=len(photos), captions=captions, shards=shards)
 
 
-def _write_shard(path: Path, photos: Sequence[Photo], split: str, start: int) -> Shard:
+def _entry(shards: list[Listed]) -> SplitEntry:
+    samples, captions = (
+        sum(getattr(s, count) for s in shards) for count in ("samples", "captions")
+    )
+    return SplitEntry(samples=samples, captions=captions, shards=tuple(shards))
+
+
+def _write_shards(
+    plans: list[_Planned], out: Path, notes: Path, listing: str
+) -> Generator[_Written]:
+    """Each plan's result in turn. Those that an interrupted try finished are kept."""
+    done = {}
+    for note in notes.glob("*.tar.json"):
+        earlier = _Written(**json.loads(note.read_bytes()))
+        if earlier.listing == listing and _is_whole(out, earlier.shard):
+            done[note.stem] = earlier
+    waiting = [(p, plan.split) for plan in plans if plan.name not in done for p in plan.photos]
+    samples = map_in_threads(lambda item: _members(*item), waiting, "Writing shards")
+    with closing(samples):
+        for plan in plans:
+            if plan.name not in done:
+                shard, skipped = _write_shard(out, plan, islice(samples, len(plan.photos)))
+                done[plan.name] = _Written(listing=listing, shard=shard, skipped=skipped)
+                write_text(notes / f"{plan.name}.json", json.dumps(done[plan.name].model_dump()))
+            yield done[plan.name]
+
+
+def _write_shard(
+    out: Path, plan: _Planned, samples: Iterator[dict[str, bytes] | str]
+) -> tuple[Listed | None, list[tuple[str, str]]]:
     from webdataset import TarWriter  # It imports torch.
 
+    path, skipped, counts = out / plan.name, [], Counter[str]()
     with (
         atomic(path) as partial,
         partial.open("wb") as file,
         TarWriter(file, encoder=False, mtime=0) as tar,
-        ThreadPoolExecutor(os.cpu_count()) as threads,
     ):
-        samples = threads.map(lambda photo: _members(photo, split), photos)
-        for number, members in enumerate(samples, start):
+        for key, (photo, members) in enumerate(zip(plan.photos, samples, strict=True)):
+            if isinstance(members, str):
+                skipped.append((photo.name, members))
+                continue
             # A key ends at its first dot, so photos' own names cannot serve.
-            tar.write({"__key__": f"{split}-{number:09d}", **members})
-    return Shard(
-        name=path.name,
-        samples=len(photos),
-        captions=sum(len(photo.captions) for photo in photos),
-        bytes=path.stat().st_size,
-        sha256=file_hash(path),
-    )
+            tar.write({"__key__": f"{plan.split}-{plan.first_key + key:09d}", **members})
+            counts.update(samples=1, captions=len(photo.captions))
+    if not counts:
+        return None, skipped
+    return Listed(
+        name=path.name, **counts, bytes=path.stat().st_size, sha256=file_hash(path)
+    ), skipped
 
 
-def _members(photo: Photo, split: str) -> dict[str, bytes]:
+def _members(photo: Photo, split: str) -> dict[str, bytes] | str:
+    """A sample's files, or why there are none."""
     try:
         data = photo.read()
-        image = decode(data)
-    except (OSError, UnusableError) as cause:
-        raise UserError(f"Cannot read the photo {photo.name} ({cause}). Replace it.") from None
-    left, top, right, bottom = photo.region or (0, 0, *image.size)
-    region = max(left, 0), max(top, 0), min(right, image.width), min(bottom, image.height)
-    if region[0] >= region[2] or region[1] >= region[3]:
-        raise UserError(f"The box of {photo.name} is empty or outside the photo. Correct the box.")
+        # A JPEG decodes much faster at a reduced scale, which a box's pixels would not fit.
+        image = decode(data, least_side=None if photo.region else 2 * STORED_SIDE)
+        region = clipped(photo.region, image.size) if photo.region else None
+    except UnusableError as cause:
+        return str(cause)
     record: dict[str, Any] = {
         "name": photo.name,
         "captions": photo.captions,
         "class": photo.label,
-        "photo_sha256": hashlib.sha256(data).hexdigest(),
+        "photo_sha256": photo.revision or hashlib.sha256(data).hexdigest(),
     }
     if split == "train":
-        data = to_jpeg(resize_for_storage(image.crop(region)))
+        image = image.crop(region) if region else image
+        data = to_jpeg(image if 2 * min(image.size) < STORED_SIDE else resize_for_storage(image))
     else:
         # Encoding a photo again would move FID, so it keeps its bytes and is cropped when read.
         record |= {"boxes": photo.boxes, "region": region}

@@ -88,6 +88,6 @@ class Passes:
                 failure = error
             stopping, failed = ranks.any(self.should_stop(), failure is not None)
             if failed:
-                raise failure or CafeganError("Another rank could not read a picture.")
+                raise ranks.first(failure)
             if stopping:
                 raise InterruptedScoringError

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from cafegan.data.images import View, crop, decode, resize_for_storage
 from cafegan.data.index import Index
+from cafegan.data.limits import UnusableError
 from cafegan.data.order import Stream, chance, fixed_prompts
 from cafegan.data.sources.folder import list_pictures
 from cafegan.errors import UserError
@@ -173,7 +174,7 @@ class Folder:
     def _decode(self, row: int) -> Image.Image:
         try:
             return decode(self._photos[row].read())
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
+        except UnusableError as error:
             name = self.path / self._photos[row].name
             raise UserError(f"Cannot read {name} ({error}). Replace or remove it.") from None
 
@@ -209,8 +210,7 @@ class Crops:
         return [_tensor(crop(decoded[n // self.passes], self.side, self._view(n))) for n in rows]
 
     def _photo(self, sample: int) -> Image.Image:
-        region = self.index.record(sample).get("region")
-        return resize_for_storage(decode(self.index.image(sample), region))
+        return resize_for_storage(self.index.picture(sample)[1])
 
     def _view(self, row: int) -> View:
         if row % self.passes == 0:

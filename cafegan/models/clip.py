@@ -147,9 +147,8 @@ class TextTower(nn.Module):
 
     def omissions(self, prompts: Sequence[str]) -> list[str]:
         """A sentence for each prompt that fills CLIP's context, and so loses its end."""
-        tokens = self.tokenize(list(prompts))
-        too_long = compress(prompts, (_ends(tokens) == tokens.shape[1] - 1).tolist())
-        return [f"CLIP reads about 75 words and ignores the rest of: {p[:60]}..." for p in too_long]
+        cut = compress(prompts, too_long(prompts, self.name))
+        return [f"CLIP reads about 75 words and ignores the rest of: {p[:60]}..." for p in cut]
 
     @torch.no_grad()
     def encode(self, captions: Sequence[str]) -> Tensor:
@@ -162,6 +161,11 @@ class TextTower(nn.Module):
             cut = tokens[chosen, : int(lengths[chosen].max())]
             embeddings[chosen] = self(cut.to(self.words.weight.device)).cpu()
         return embeddings[[rows[caption] for caption in captions]]
+
+
+def too_long(captions: Sequence[str], name: str = ClipConfig().name) -> list[bool]:
+    tokens = _tokenizer(name)(list(captions))
+    return (_ends(tokens) == tokens.shape[1] - 1).tolist()
 
 
 @cache

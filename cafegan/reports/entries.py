@@ -38,7 +38,7 @@ class Entry:
                 cause=own.get("cause"),
                 step=max(own.get("step", 0), saved[-1].step if saved else 0),
                 total_steps=own.get("total_steps"),
-                settings=flatten(config.model_dump(mode="json")) if config else {},
+                settings=flatten(config.public()) if config else {},
                 data_fingerprint=saved[-1].manifest["data"] if saved else None,
                 scores=final_scores(run),
             )

@@ -115,6 +115,14 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         write_text(self.config_file, to_yaml(config))
 
+    def shards(self) -> dict[str, str]:
+        """The hash of each shard that it trains on, by which a changed one can be named."""
+        path = self.path / "shards.json"
+        return dict(read_manifest(path, "run")["shards"]) if path.exists() else {}
+
+    def write_shards(self, hashes: dict[str, str]) -> None:
+        write_manifest(self.path / "shards.json", "run", {"shards": hashes})
+
     def newest_intact_checkpoint(self) -> Checkpoint | None:
         checkpoints = self.checkpoints()
         for checkpoint in reversed(checkpoints):

@@ -47,15 +47,15 @@ def _new(chosen: Settings) -> Config:
     return resolve(merge(preset, {k: v for k, v in own.items() if v != usual[k]}, chosen))
 
 
-def check_resume(config: Config, data_fingerprint: str, checkpoint: Checkpoint) -> None:
+def check_resume(config: Config, checkpoint: Checkpoint, data_change: str | None) -> None:
     """Refuse to continue a run as a different experiment."""
     if config.start_from not in (None, checkpoint.config.start_from):
         raise UserError(f"--from starts a new run, and {config.run} has begun. Name another --run.")
     if config.init not in (None, checkpoint.config.init):
         raise UserError(f"--init starts a new run, and {config.run} has begun. Name another --run.")
     changes = differences(checkpoint.config, config)
-    if checkpoint.manifest["data"] != data_fingerprint:
-        changes.insert(0, f"data differs from what is in {config.data or 'the shapes'}")
+    if data_change:
+        changes.insert(0, f"data differs: {data_change}")
     if changes:
         raise UserError(
             f"Cannot resume {config.run}: its {'; its '.join(changes[:3])}.\nKeep the run's "

@@ -28,10 +28,10 @@ def open_inputs(config: Config, ranks: int) -> Inputs:
     check_batch(config, ranks)
     if config.backend == "deepspeed" and find_spec("deepspeed") is None:
         raise UserError("--backend deepspeed needs DeepSpeed. Run: pip install deepspeed ninja")
-    if config.data:
-        dataset = Dataset.open(config.data)
-    else:
-        dataset = write_dataset("shapes", list_shapes(), RunFolder(config.run).shapes_folder)
+    shapes = RunFolder(config.run).shapes_folder
+    if not config.data:
+        write_dataset("shapes", list_shapes(), shapes)
+    dataset = Dataset.open(config.data or shapes)
     train = dataset.split("train")
     if config.batch_size > train.samples:
         raise UserError(
@@ -39,7 +39,7 @@ def open_inputs(config: Config, ranks: int) -> Inputs:
             f"{train.samples} train samples. Lower it, or add data."
         )
     held_out = Dataset.open(config.eval_data, bare="test") if config.eval_data else dataset
-    test = held_out.split("test") if config.eval_data or held_out.has("test") else None
+    test = held_out.split("test") if config.eval_data or "test" in held_out.splits else None
     total_steps = config.total_steps(train.samples)
     return Inputs(
         train, test, total_steps, test is not None and 0 < config.eval_every <= total_steps
@@ -60,13 +60,15 @@ def starting_checkpoint(config: Config, inputs: Inputs) -> Checkpoint | None:
     """The run's newest whole checkpoint. A new fork gets a copy of its parent's."""
     run = RunFolder(config.run)
     if checkpoint := run.newest_intact_checkpoint():
-        check_resume(config, inputs.train.fingerprint, checkpoint)
+        same_data = checkpoint.manifest["data"] == inputs.train.fingerprint
+        check_resume(config, checkpoint, None if same_data else _data_change(run, inputs.train))
         _check_length(checkpoint, inputs)
     elif config.start_from:
         parent = Checkpoint(config.start_from)
         check_fork(config, parent)
         _check_length(parent, inputs)
         checkpoint = run.adopt(parent, config, inputs.train.fingerprint)
+    run.write_shards({shard.name: shard.sha256 for shard in inputs.train.shards})
     return checkpoint
 
 
@@ -77,6 +79,14 @@ def starting_model(config: Config, checkpoint: Checkpoint | None) -> StoredModel
     model = find_model(config.init)
     check_init(config, model.description)
     return model
+
+
+def _data_change(run: RunFolder, train: Split) -> str:
+    before, now = run.shards(), {shard.name: shard.sha256 for shard in train.shards}
+    old, new = set(before.values()), set(now.values())
+    changes = [f"{name} is new or has changed" for name in now if now[name] not in old]
+    changes += [f"{name} is missing" for name in before if before[name] not in new]
+    return f"the shard {changes[0]}" if changes else "its shards are in another order"
 
 
 def _check_length(checkpoint: Checkpoint, inputs: Inputs) -> None:

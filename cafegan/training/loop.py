@@ -8,6 +8,7 @@ import torch
 
 from cafegan.config.schema import Config
 from cafegan.data.loader import Batch
+from cafegan.errors import CafeganError
 from cafegan.ranks import Ranks
 from cafegan.signals import StopRequest
 from cafegan.training.average import Average
@@ -33,23 +34,25 @@ class Loop:
     done: int
     """Steps taken so far. When `run` ends without an error, they are all in a checkpoint."""
 
-    def run(self, batches: Iterator[Batch], total: int) -> bool:
+    def run(self, batches: Iterator[Batch | CafeganError], total: int) -> bool:
         """Train to step `total`. False if a signal came first."""
         config, timing = self.config, self.progress.timing
         with timing("review"):
             self.review(self.done, self.average, self.saver)
-        stopping = self.done < total and self.ranks.any(bool(self.stop))[0]
-        while self.done < total and not stopping:
-            with timing("data"):
-                batch = next(batches)
+        with timing("data"):
+            batch = next(batches, None)
+        stopping = self.done < total and self.ranks.any(self._must_stop(batch))[0]
+        while isinstance(batch, Batch) and not stopping:
             with timing("step"):
                 terms = self.train_on(batch)
                 self.done += 1
                 self.average.update(self.step.networks.generator, self.done)
-
-                # Each rank has its own signals and its own clock, and all must act as one.
+            with timing("data"):
+                batch = next(batches, None)
+            with timing("step"):
+                # Each rank has its own signals, data and clock, and all must act as one.
                 stopping, overdue, save_failed = self.ranks.any(
-                    bool(self.stop), self.saver.overdue, self.saver.failed
+                    self._must_stop(batch), self.saver.overdue, self.saver.failed
                 )
                 stopping &= self.done < total
                 saving = stopping or overdue or self._checkpoint_due(total)
@@ -66,11 +69,18 @@ class Loop:
             if not stopping:
                 with timing("review"):
                     self.review(self.done, self.average, self.saver)
+        unreadable = batch if isinstance(batch, CafeganError) else None
+        if stopping and self.ranks.any(unreadable is not None)[0]:
+            self.ranks.on_main(self.saver.wait)
+            raise self.ranks.first(unreadable)
         return not stopping
 
     def save(self) -> None:
         self.ranks.on_main(self.saver.wait)
         self.saver.start(self.done, self.step, self.average)
+
+    def _must_stop(self, next_batch: object) -> bool:
+        return bool(self.stop) or isinstance(next_batch, CafeganError)
 
     def _checkpoint_due(self, total: int) -> bool:
         on_schedule = self.done % self.config.checkpoint_every == 0

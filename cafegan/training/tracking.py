@@ -75,7 +75,7 @@ def _start(config: Config, run_id: str) -> Any:
                 console="off", init_timeout=SECONDS_TO_CONNECT, finish_timeout=SECONDS_TO_FINISH
             ),
         )
-        run.config.update(config.model_dump(mode="json"), allow_val_change=True)
+        run.config.update(config.public(), allow_val_change=True)
         run.define_metric("*", step_metric="global_step")
         return run
 

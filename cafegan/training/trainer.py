@@ -47,7 +47,7 @@ def train(config: Config, stop: StopRequest, in_job: bool = False, lock: bool = 
     ranks = Ranks.join(config.device, timedelta(seconds=config.hang_seconds))
     run = RunFolder(config.run)
     with ExitStack() as held:
-        inputs = ranks.on_main(lambda: open_inputs(config, ranks.count))
+        inputs = ranks.on_main(lambda: open_inputs(config, ranks.count), slow=True)
         if lock:
             ranks.on_main(lambda: held.enter_context(run.hold()))
         checkpoint = ranks.on_main(lambda: starting_checkpoint(config, inputs))

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from cafegan.data.images import Box
-from cafegan.data.photo import Photo
+from cafegan.data.photo import Photo, read_file
+from cafegan.data.sources.archives import unpack
+from cafegan.data.text import read_lines, tidy
 from cafegan.errors import UserError
 
 T = TypeVar("T")
@@ -17,18 +20,26 @@ TEST_SPECIES = frozenset(
     | {91, 95, 96, 98, 101, 102, 103, 112, 114, 119, 121, 130, 135, 138, 147, 156, 163, 165, 166}
     | {180, 183, 185, 186, 187, 197}
 )
-CAPTION_FOLDERS = ("text", "text_c10", "birds/text")
+PHOTO_ARCHIVES = ("CUB_200_2011.tgz", "CUB_200_2011.tar.gz", "CUB_200_2011.tar", "CUB_200_2011.zip")
+CAPTION_FOLDERS = ("text", "text_c10", "birds/text", "cvpr2016_cub/text_c10", "")
+CAPTION_ARCHIVES = ("text.zip", "birds/text.zip", "birds.zip", "cvpr2016_cub.tar.gz")
 
 
-def list_cub(source: Path, captions: Path | None = None) -> dict[str, list[Photo]]:
+def list_cub(source: Path, captions: Path | None, scratch: Path) -> dict[str, list[Photo]]:
+    """Archives are unpacked into `scratch`, which must outlast the photos."""
     root = _first_with("images.txt", source / "CUB_200_2011", source)
+    if root is None and (archive := _first_file(source, *(source / n for n in PHOTO_ARCHIVES))):
+        unpack(archive, scratch, (".txt", ".jpg"))
+        root = _first_with("images.txt", scratch / "CUB_200_2011", scratch)
     if root is None:
         raise UserError(
             f"There is no CUB_200_2011/images.txt in {source}. "
-            "Unpack CUB_200_2011.tgz there, or give the folder that holds it."
+            "Give CUB_200_2011.tgz, or the folder that holds it."
         )
     splits = split_names(root)
-    captions = captions or _caption_folder(root)
+    captions = _caption_folder(
+        [captions] if captions else [root, source, source.resolve().parent], scratch
+    )
     boxes = _table(root / "bounding_boxes.txt", _box)
     return {
         split: [_photo(root, captions, name, _row(boxes, n, root)) for n, name in names.items()]
@@ -55,52 +66,45 @@ def bird_square(box: tuple[float, ...]) -> Box:
 
 
 def _photo(root: Path, captions: Path, name: str, box: tuple[float, ...]) -> Photo:
-    path = root / "images" / name
-    if not path.is_file():
-        raise UserError(f"The photo {path} is missing. Unpack CUB_200_2011.tgz again.")
-    caption_file = (captions / name).with_suffix(".txt")
-    # Some captions hold replacement characters where spaces were.
-    lines = [" ".join(line.replace("\ufffd", " ").split()) for line in _lines(caption_file)]
-    if not any(lines):
-        raise UserError(f"{caption_file} holds no caption. Restore it from the captions' archive.")
+    path, caption_file = root / "images" / name, (captions / name).with_suffix(".txt")
+    lines = read_lines(caption_file) if caption_file.exists() else ()
     return Photo(
         name,
-        path.read_bytes,
-        captions=tuple(line for line in lines if line),
+        partial(read_file, path),
+        # Some captions hold replacement characters where spaces were.
+        captions=tidy(line.replace("\ufffd", " ") for line in lines),
         label=path.parent.name,
         boxes=(box,),
         region=bird_square(box),
-        revision=str(path.stat().st_size),
     )
 
 
-def _caption_folder(root: Path) -> Path:
-    places = [parent / name for parent in (root, root.resolve().parent) for name in CAPTION_FOLDERS]
-    folder = _first_with("[0-9][0-9][0-9].*", *places)
-    if folder is None:
-        raise UserError(
-            f"There is no text/ or text_c10/ folder of captions in or beside {root}. They are a "
-            "separate download (see docs/data.md): unpack it there, or give --captions."
-        )
-    return folder
+def _caption_folder(places: list[Path], scratch: Path) -> Path:
+    folders = [place / name for place in places for name in CAPTION_FOLDERS]
+    if folder := _first_with("[0-9][0-9][0-9].*/*.txt", *folders):
+        return folder
+    archives = [place / name for place in places for name in CAPTION_ARCHIVES]
+    if archive := _first_file(*archives, *(places if len(places) == 1 else ())):
+        # AttnGAN's birds.zip holds a text.zip.
+        unpack(archive, unpacked := scratch / "captions", (".txt", "text.zip"))
+        return _caption_folder([unpacked], unpacked)
+    raise UserError(
+        "There is no text/ or text_c10/ folder of captions, or archive of one. They are a separate "
+        "download (see docs/data.md): put it beside CUB_200_2011, or give --captions."
+    )
+
+
+def _first_file(*paths: Path) -> Path | None:
+    return next((path for path in paths if path.is_file()), None)
 
 
 def _first_with(pattern: str, *folders: Path) -> Path | None:
     return next((folder for folder in folders if any(folder.glob(pattern))), None)
 
 
-def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text(encoding="utf-8-sig").split("\n")
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing. Unpack the archive that holds it again.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-
-
 def _table(path: Path, parse: Callable[[str], T]) -> dict[int, T]:
     rows: dict[int, T] = {}
-    for line_number, line in enumerate(_lines(path), start=1):
+    for line_number, line in enumerate(read_lines(path), start=1):
         if not line.strip():
             continue
         try:
@@ -110,8 +114,8 @@ def _table(path: Path, parse: Callable[[str], T]) -> dict[int, T]:
             rows[int(number)] = parse(rest)
         except ValueError:
             raise UserError(
-                f"{path}, line {line_number}: {line[:60]!r} is not a row of CUB's table, or "
-                "repeats one. Restore the file from CUB_200_2011.tgz."
+                f"{path}, line {line_number}: {line.strip()[:60]!r} is not a row of CUB's table, "
+                "or repeats one. Restore the file from CUB_200_2011.tgz."
             ) from None
     return rows
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from cafegan.data.images import SUFFIXES
 from cafegan.data.photo import MISSING, Photo, read_file
 from cafegan.data.sources.rows import Columns, read_rows
+from cafegan.data.sources.table import with_row
+from cafegan.data.splits import WORDS
 from cafegan.data.text import read_lines, tidy
 from cafegan.errors import UserError
 
@@ -20,11 +22,11 @@ SIDE_CARS = ("txt", "caption")
 
 def list_pictures(folder: Path) -> list[Photo]:
     """Every picture under a folder, by name. One without captions has empty `captions`."""
-    return [photo for photo, _ in list_folder(folder, Columns()) if not photo.fault]
+    return [photo for photo in list_folder(folder, Columns()) if not photo.fault]
 
 
-def list_folder(folder: Path, columns: Columns) -> list[tuple[Photo, str | None]]:
-    """Also what the tables name and the folder lacks, and each picture's split in its table."""
+def list_folder(folder: Path, columns: Columns) -> list[Photo]:
+    """Also what the tables name and the folder lacks. Folders such as `test/` give splits."""
     if not folder.is_dir():
         raise UserError(f"The folder {folder} does not exist, or is a file. Check the path.")
     files = dict(_walk(folder, "", frozenset()))
@@ -34,12 +36,11 @@ def list_folder(folder: Path, columns: Columns) -> list[tuple[Photo, str | None]
         if suffix.lower() in SIDE_CARS:
             side_cars[stem] = path
         elif suffix.lower() in SUFFIXES:
-            pictures[name] = Photo(name, partial(read_file, path), ())
+            pictures[name] = Photo(name, partial(read_file, path), (), split=_split_of(name))
     for name, photo in pictures.items():
         if side_car := side_cars.get(name) or side_cars.get(name.rpartition(".")[0]):
             pictures[name] = replace(photo, captions=tidy(read_lines(Path(side_car))))
 
-    splits = {}
     for table in sorted(name for name in files if posixpath.basename(name).lower() in TABLES):
         for row in read_rows(Path(files[table]), columns):
             if isinstance(row.image, bytes):
@@ -51,10 +52,15 @@ def list_folder(folder: Path, columns: Columns) -> list[tuple[Photo, str | None]
                 (),
                 fault=None if name in files else MISSING,
             )
-            added = tuple(caption for caption in row.captions if caption not in photo.captions)
-            pictures[name] = replace(photo, captions=photo.captions + added)
-            splits[name] = row.split
-    return [(pictures[name], splits.get(name)) for name in sorted(pictures)]
+            pictures[name] = with_row(photo, row, None)
+    if not pictures:
+        raise UserError(f"{folder} holds no pictures. Check the path.")
+    return [pictures[name] for name in sorted(pictures)]
+
+
+def _split_of(name: str) -> str | None:
+    top, slash, _ = name.lower().partition("/")
+    return top if slash and top in WORDS else None
 
 
 def _name_in(folder: Path, table_folder: str, written: str) -> str:

@@ -11,10 +11,10 @@ from cafegan.data.images import decode
 from cafegan.data.limits import UnusableError
 from cafegan.data.sources.folder import list_pictures
 from cafegan.errors import UserError
-from cafegan.inference.stored import EXPORT_MANIFEST, find_model
 from cafegan.reports.names import plain
 from cafegan.runs.checkpoints import MANIFEST
 from cafegan.runs.folder import RunFolder
+from cafegan.runs.stored import EXPORT_MANIFEST, find_model
 
 
 class Contender(Protocol):
