@@ -1,12 +1,10 @@
 """FID beside torchmetrics' on the same network, and its memory as the samples grow."""
 
 import argparse
-import multiprocessing
 import os
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +18,7 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchvision.models import Inception3
 
 from benchmarks.pair import CPU
+from benchmarks.processes import alone
 from cafegan.allocator import keep_freed_memory
 from cafegan.cli.main import main as command
 from cafegan.config.evaluation import EvaluationRequest
@@ -97,10 +96,6 @@ def main() -> None:
     parser.add_argument("--pictures", type=int, default=400, help="on each side; 0 skips timing")
     parser.add_argument("--memory-at", type=int, nargs="*", default=[3000, 30_000])
     arguments = parser.parse_args()
-
-    def alone(function: Any, *inputs: Any) -> Any:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(function, *inputs).result()
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
