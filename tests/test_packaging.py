@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -70,7 +71,7 @@ def test_every_command_in_the_docs_parses():
     spellings = {"cafegan": "", "accelerate launch train.py": "train"}
     spellings |= {"python launch/submit.py": "submit"}
     pages = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    found = re.findall(rf"^({'|'.join(spellings)}) ([^#\n]*)", pages, re.MULTILINE)
+    found = re.findall(rf"(?m)^({'|'.join(spellings)}) ([^#\n]*)", pages.replace("\\\n", ""))
     assert len(found) > 10
     for start, rest in found:
-        build_parser().parse_args([*spellings[start].split(), *re.findall(r'"[^"]*"|\S+', rest)])
+        build_parser().parse_args([*spellings[start].split(), *shlex.split(rest)])

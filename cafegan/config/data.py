@@ -41,7 +41,7 @@ def inside(folder: str, name: str) -> str:
 def location_name(location: object) -> str:
     """A short name for the data, fit for a folder."""
     parts = without_query(absolute_location(location)).split("/")
-    named = [part for part in parts if part and not re.search(r"[{}*?\[:]", part)]
+    named = [part for part in parts if part and not re.search(r"[{}]|[*?](\.t[a-z.]+)?$", part)]
     return named[-1] if named else "data"
 
 
