@@ -26,6 +26,16 @@ class StopRequest:
 
 
 @contextmanager
+def interrupt_on_sigterm() -> Iterator[None]:
+    """So that work with nothing to save still cleans up."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
 def stop_on_signals(restore: bool = True) -> Iterator[StopRequest]:
     """Without `restore`, a late signal cannot kill the process while it exits."""
     request = StopRequest()

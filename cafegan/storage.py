@@ -108,6 +108,10 @@ def write_manifest(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
     write_text(path, manifest_text(kind, fields))
 
 
+class ForeignFileError(UserError):
+    """The file is another program's."""
+
+
 class NewerFormatError(UserError):
     """The file is whole, but a later release wrote it."""
 
@@ -126,7 +130,7 @@ def parse_manifest(text: bytes, kind: str, path: Path | str) -> dict[str, Any]:
 
 def check_manifest(fields: Any, kind: str, path: Path | str) -> dict[str, Any]:
     if not isinstance(fields, dict) or fields.pop("format", None) != f"cafegan-{kind}":
-        raise UserError(f"{path} is not from a cafegan {kind}. Check the path.")
+        raise ForeignFileError(f"{path} is not from a cafegan {kind}. Check the path.")
     version = fields.pop("version", None)
     if version != FORMAT_VERSIONS[kind]:
         raise NewerFormatError(

@@ -123,6 +123,9 @@ def test_tables_as_people_save_them_give_the_clean_result(name, pictures, tmp_pa
         (b"file_name,text,split\na.b.jpg,a,train\na.b.jpg,b,test\n", "both train and test"),
         (b"file_name,text,split\na.b.jpg,a,1\n", "Write train, val or test"),
         (b"file_name,text\nabsent.jpg,a\n", "'absent.jpg': the file is missing"),
+        (b"file_name,text,notes\na.b.jpg,a\na.c.jpg,red, small\n", "line 3: it has more or fewer"),
+        (b'text,file_name\n"a 5 inch bird,a.b.jpg\n12",a.c.jpg\n', "a quote opens here"),
+        (b"file_name,text\n" + "é".encode() * 300 + b".jpg,a\n", "cannot be read"),
         (b"file_name,text\n", "no usable photo"),
         (b"", "is empty"),
     ],
@@ -141,6 +144,35 @@ def test_any_caption_survives_any_delimiter(tmp_path_factory, captions, delimite
         rows = [("image", "caption"), *((f"{n}.jpg", text) for n, text in enumerate(captions))]
         csv.writer(file, delimiter=delimiter).writerows(rows)
     assert [row.captions for row in read_rows(path, Columns())] == [(text,) for text in captions]
+
+
+@pytest.mark.parametrize(
+    ("cell", "captions"),
+    [
+        ("a shot of logo.png, in blue\nand red", ("a shot of logo.png, in blue and red",)),
+        (str(["one, two", "it's"]), ("one, two", "it's")),
+        ("['one'\n 'two']", ("one", "two")),
+        ("['a' bird, 'b']", ("['a' bird, 'b']",)),
+    ],
+)
+def test_a_quoted_cell_is_one_caption_unless_it_is_a_list(cell, captions, tmp_path):
+    with (tmp_path / "t.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("image", "caption"), ("0.jpg", cell)])
+    assert [row.captions for row in read_rows(tmp_path / "t.csv", Columns())] == [captions]
+
+
+def test_a_split_holds_where_only_later_rows_or_the_tables_folders_name_it(pictures, tmp_path):
+    rows = [{"file_name": name, "text": caption} for name, caption in CAPTIONS.items()]
+    tables = {"t.jsonl": rows[:4] + [row | {"split": "Test"} for row in rows[4:]]}
+    tables |= {"train/metadata.jsonl": rows[:4], "test/metadata.jsonl": rows[4:]}
+    for name, content in tables.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("\n".join(map(json.dumps, content)))
+    files = [tmp_path / name for name in tables]
+    for out, named in ((tmp_path / "rows", files[:1]), (tmp_path / "folders", files[1:])):
+        assert command("prepare", "table", *named, "--images", pictures, "--out", out) == 0
+        assert_each_has_its_caption(out)
+        assert {sample["txt"] for sample in stock(out, "test")} == {"=1+1", "null"}
 
 
 def test_a_prompt_file_as_windows_saves_it(tmp_path):
@@ -198,6 +230,10 @@ def odd_pictures():
     yield pytest.param(encoded(hidden), scene(), id="transparent")
     yield pytest.param(encoded(hidden.quantize(4)), scene(), id="transparent palette")
     yield pytest.param(encoded(Image.fromarray(deep)), scene().convert("L"), id="16-bit")
+    clear = encoded(Image.fromarray(np.where(deep == 65535, 0, deep)), transparency=0)
+    yield pytest.param(clear, scene().convert("L"), id="transparent 16-bit")
+    floats = Image.fromarray(np.float32(deep / 257))
+    yield pytest.param(encoded(floats, "TIFF"), scene().convert("L"), id="float")
     for orientation in range(9):
         (exif := Image.Exif())[0x0112] = orientation
         data = encoded(scene(), "JPEG", exif=exif, quality=100, subsampling=0)
@@ -230,17 +266,22 @@ def test_skipped_items_are_counted_and_listed_and_too_many_fail(tmp_path, capsys
     (source / "4.png").write_bytes((source / "4.png").read_bytes()[:60])
     with (source / "5.png").open("wb") as file:
         file.truncate(2**40)
+    (source / "6.txt").write_bytes("café".encode("cp1252"))
+    (source / "7.png").rename(source / "7.dng")
+    (source / "README.txt").write_text("My pictures")
     out = tmp_path / "out"
-    assert "2 of 20 items" in refusal(capsys, "prepare", "folder", source, "--out", out)
+    assert "4 of 20 items" in refusal(capsys, "prepare", "folder", source, "--out", out)
     assert "only partly prepared" in refusal(capsys, "inspect", out)
-    prepare("folder", source, out, "--most-skipped", 0.15)
+    prepare("folder", source, out, "--most-skipped", 0.25)
     assert "skipped, no caption: 1" in capsys.readouterr().out
     assert (out / "skipped.txt").read_text().splitlines() == [
         "no caption: '3.png'",
         "the image is damaged or cut short: '4.png'",
         "past the limit of 512 MiB: '5.png'",
+        "its caption file is not readable as UTF-8: '6.png'",
+        "a caption file with no readable picture: '7.txt'",
     ]
-    assert len(stock(out)) == 17
+    assert len(stock(out)) == 15
 
 
 def test_an_interrupted_prepare_keeps_its_shards_and_ends_with_the_same_bytes(tmp_path):

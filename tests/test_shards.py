@@ -97,6 +97,24 @@ def test_shards_that_are_named_as_held_out_are_not_trained_on(foreign, shapes):
     assert index_of(shapes / "*.tar").split.fingerprint == index_of(shapes).split.fingerprint
 
 
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        (("my_test/train-0.tar", "my_test/test-0.tar"), "my_test"),
+        (("train_val [1]/train-0.tar", "train_val [1]/val-0.tar"), "train_val [1]/*.tar"),
+        (("train/a/0.tar", "val/a/0.tar"), "**/*.tar"),
+        (("Train/0.tar", "Validation/0.tar"), ""),
+        (("test_run_train.tar", "test_run_test.tar"), "test_run_{train,test}.tar"),
+    ],
+)
+def test_only_the_words_that_differ_name_a_split(names, pattern, tmp_path):
+    for number, name in enumerate(names):
+        write_tar(tmp_path / name, numbered([number]))
+    (tmp_path / "dataset.json").write_text('{"from": "another tool"}')
+    found = [index_of(tmp_path / pattern, split).shard_captions(0) for split in ("train", "test")]
+    assert found == [["0"], ["1"]]
+
+
 class Bomb:
     def __reduce__(self):
         return os.mkdir, ("pwned",)
@@ -114,11 +132,17 @@ def test_each_picture_finds_its_own_captions_and_nothing_is_unpickled(
         **{"e.png": picture(6), "e.txt": "new", "e.json": '{"caption": "old"}'},
         **{"x/f.png": picture(7), "x/f.txt": "x", "y/f.png": picture(8), "y/f.txt": "y"},
         **{"x/f.json": "[broken", "x/._f.png": b"fork", "x/f.pkl": pickle.dumps(Bomb())},
+        **{"g.1.png": picture(9), "g.1.txt": "own", "g.2.txt": "an orphan", "g.3.png": picture(0)},
+        **{"h.png": picture(10), "h.txt": "a dog", "h.url.txt": "http://dog"},
+        **{"i.img.png": picture(11), "i.mask.png": picture(0), "i.txt": "bare key"},
+        **{"j.png": picture(12), "j.json": '{"captions": null, "text": "last"}'},
+        **{"k.1.png": picture(0), "k.2.txt": "another's"},
         **{"bare.png": picture(9), "lone.txt": "no picture"},
     }
     captions = ["NA"], ["007"], ["one", "two"], ["from json"], ["one line"], ["new"], ["x"], ["y"]
+    captions += ["own"], ["a dog"], ["bare key"], ["last"]
     assert read_all(write_tar(tmp_path / "odd.tar", members)) == dict(enumerate(captions, start=1))
-    assert "1 with no caption; 1 with no picture" in capsys.readouterr().err
+    assert "3 with no caption; 2 with no picture" in capsys.readouterr().err
     assert not Path("pwned").exists()
 
 
@@ -164,6 +188,7 @@ def test_what_is_no_dataset_is_refused_with_its_cause(tmp_path, capsys):
         tmp_path / "{0..1.tar": "braces",
         tmp_path / "{0..999999999}.tar": "over 200,000 shards",
         f"pipe:touch {tmp_path}/pwned": "cannot come from 'pipe:'",
+        "~nobody-here/0.tar": "does not exist",
         "http://me:secret@127.0.0.1/0.tar": "netrc",
     }
     for location, cause in causes.items():
@@ -311,8 +336,13 @@ def test_the_cache_serves_its_copies_and_replaces_only_idle_ones(shapes, small_c
         requests_for(24)
         assert (first.exists(), second.exists()) == (False, True)
 
+        os.truncate(second, 100)
+        requests_for(24)
+        assert not second.exists()
+        requests_for(24)
+
         server.faults = repeat("busy")
-        with pytest.raises(CafeganError, match=r"train-000000\.tar after 7 tries"):
+        with pytest.raises(CafeganError, match=r"train-000000\.tar after 7 tries \(status 503"):
             index.image(0)
 
 

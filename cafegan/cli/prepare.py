@@ -7,6 +7,7 @@ from typing import Any
 
 from cafegan.cli.arguments import Parser, at_least
 from cafegan.data.skipped import MOST_SKIPPED, SKIPPED_FILE
+from cafegan.signals import interrupt_on_sigterm
 
 
 def add_arguments(parser: Parser) -> None:
@@ -51,11 +52,16 @@ def run(arguments: Namespace) -> None:
     check_out(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     # Beside the dataset, since the system's temporary folder is often small.
-    with TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+    with (
+        interrupt_on_sigterm(),
+        TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch,
+    ):
         sizes = arguments.samples_per_shard, arguments.most_skipped
         manifest = write_dataset(*_listed(arguments, Path(scratch)), out, *sizes)
     for name, split in manifest.splits.items():
         print(f"{name}: {split.samples:,} samples, {split.captions:,} captions")
+    for name in {"train", "test"} - manifest.splits.keys():
+        print(f"There is no {name} split.")
     if arguments.kind == "folder" and any(s.captions > s.samples for s in manifest.splits.values()):
         print("Some pictures have several captions: each line of a .txt, or row, is one.")
     for cause, count in manifest.skipped.items():

@@ -1,9 +1,9 @@
 """Where data comes from: a path or a URL, of a folder, a shard or a pattern of shards."""
 
 import re
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator
 
@@ -20,12 +20,12 @@ def absolute_location(location: object) -> str:
     """The same data, named so that any working folder finds it."""
     text = str(location)
     if is_url(text):
-        if "@" in urlsplit(text).netloc:
+        if "@" in text.split("/")[2].partition("?")[0]:
             raise UserError("A password in a URL would be stored with the run. Put it in ~/.netrc.")
         return text
     if match := re.match(r"pipe:|\w+://", text):
         raise UserError(f"Data cannot come from '{match[0]}'. Give a path, http(s):// or s3://.")
-    return str(Path(text).expanduser().resolve())
+    return str(Path(expanduser(text)).resolve())  # noqa: PTH111  Path raises for `~nobody`.
 
 
 def without_query(location: str) -> str:

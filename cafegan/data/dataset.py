@@ -1,6 +1,5 @@
 """A dataset and its splits: a folder that `prepare` wrote, or any WebDataset shards."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,9 @@ from cafegan.data import patterns
 from cafegan.data.manifest import MANIFEST, UNFINISHED, Listed, Manifest
 from cafegan.data.remote import MissingError
 from cafegan.data.shards import Shard, find_shard
-from cafegan.data.splits import split_names
+from cafegan.data.splits import splits_of_files
 from cafegan.errors import UserError
-from cafegan.storage import fingerprint
+from cafegan.storage import ForeignFileError, fingerprint
 from cafegan.threads import map_in_threads
 
 RESTORE = "Copy it again, or run the same `cafegan prepare` to restore it."
@@ -51,7 +50,7 @@ class Dataset:
             return cls(name, _by_name(patterns.expand(location), bare))
         try:
             manifest = Manifest.read(location)
-        except MissingError:
+        except (MissingError, ForeignFileError):
             return cls(name, _by_name(_bare_folder(location), bare))
         entries = manifest.splits.items()
         return cls(name, {k: {inside(location, s.name): s for s in v.shards} for k, v in entries})
@@ -93,20 +92,18 @@ def _bare_folder(folder: str) -> list[str]:
         raise UserError(f"{folder} is only partly prepared. Run its `cafegan prepare` again.")
     if not (shards := patterns.shards_in(folder)):
         raise UserError(
-            f"{without_query(folder)} has no {MANIFEST} and no .tar shards. Make a dataset of its "
-            "pictures with `cafegan prepare`."
+            f"{without_query(folder)} has no {MANIFEST} of ours and no .tar shards. Make a dataset "
+            "of its pictures with `cafegan prepare`."
         )
     return shards
 
 
 def _by_name(locations: list[str], bare: str) -> dict[str, dict[str, Listed | None]]:
     """Shards such as `test-000.tar` or `val/0.tar` are never trained on beside others."""
-    words = [
-        re.findall("[a-z]+", "/".join(without_query(x).lower().split("/")[-2:])) for x in locations
-    ]
-    shared = set.intersection(*map(set, words))
-    names = split_names([[word for word in own if word not in shared] for own in words])
+    names = splits_of_files(list(map(without_query, locations)))
     splits: dict[str, dict[str, Listed | None]] = defaultdict(dict)
     for location, name in zip(locations, names, strict=True):
         splits[name or ("train" if any(names) else bare)][location] = None
+    if len(splits) > 1:
+        say(f"Shards by their names: {', '.join(f'{len(v):,} {k}' for k, v in splits.items())}.")
     return dict(splits)

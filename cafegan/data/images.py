@@ -114,8 +114,12 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 def _as_rgb(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep greys to white, and ignores alpha and ink profiles."""
     if image.mode[0] in "IF":
-        levels = np.asarray(image, dtype=np.float32) * (255 if image.mode == "F" else 1 / 257)
-        image = Image.fromarray(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8))
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        # Only 16-bit greys have an agreed range. The others take the first usual one that fits.
+        tops = [65535] if ";16" in image.mode else [1, 255, 65535]
+        levels = values * 255 / next((top for top in tops if values.max() <= top), values.max())
+        levels[values == image.info.get("transparency", np.nan)] = 255
+        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

@@ -1,7 +1,6 @@
 """Random access to a split's samples."""
 
 import json
-import zlib
 from typing import Any
 
 import numpy as np
@@ -40,15 +39,8 @@ class Index:
         return int(np.searchsorted(self.shard_starts, sample, side="right")) - 1
 
     def image(self, sample: int) -> bytes:
-        """The very bytes that were indexed, or an error."""
         row, shard = self._rows[sample], self.split.shards[self.shard_of(sample)]
-        try:
-            data = shard_cache.read(shard, int(row["offset"]), int(row["size"]))
-        except FileNotFoundError:
-            raise UserError(f"The shard {shard.name} has gone missing. Restore it.") from None
-        if zlib.crc32(data) != row["crc"]:
-            raise shard.changed()
-        return data
+        return shard_cache.read(shard, int(row["offset"]), int(row["size"]), int(row["crc"]))
 
     def picture(self, sample: int, crop_side: int | None = None) -> tuple[int, Image.Image]:
         """What models see of a sample, at a reduced scale if that serves crops of `crop_side`.

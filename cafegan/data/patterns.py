@@ -1,6 +1,5 @@
 """From a folder, a glob or a brace pattern to the shards that it names."""
 
-import glob
 import re
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -10,6 +9,7 @@ from braceexpand import braceexpand
 
 from cafegan.config.data import inside, is_url, without_query
 from cafegan.data import remote
+from cafegan.data.splits import WORDS
 from cafegan.data.streams import retried
 from cafegan.errors import UserError
 
@@ -28,7 +28,9 @@ def names_a_folder(location: str) -> bool:
 def shards_in(folder: str) -> list[str]:
     if is_url(folder):
         return _matches(inside(folder, "*"))
-    return _visible_tars(list(map(str, Path(folder).iterdir())))
+    entries = list(Path(folder).iterdir())
+    splits = [entry for entry in entries if entry.name.lower() in WORDS and entry.is_dir()]
+    return _visible_tars([str(x) for x in (*entries, *(x for s in splits for x in s.iterdir()))])
 
 
 def expand(pattern: str) -> list[str]:
@@ -45,7 +47,8 @@ def expand(pattern: str) -> list[str]:
         raise UserError(f"The pattern names over {MOST_SHARDS:,} shards. Name fewer.")
     found = []
     for part in parts:
-        wild = WILDCARD.search(without_query(part).rpartition("]:")[2])  # An IPv6 host has [].
+        plain = without_query(part).rpartition("]:")[2]  # An IPv6 host has brackets.
+        wild = WILDCARD.search(plain) and (is_url(part) or not Path(part).exists())
         if not (matches := _matches(part) if wild else [part]):
             raise UserError(f"No .tar shard matches {part}. Check the pattern.")
         found += matches
@@ -54,10 +57,16 @@ def expand(pattern: str) -> list[str]:
 
 def _matches(pattern: str) -> list[str]:
     if not is_url(pattern):
-        return _visible_tars(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        root = next(folder for folder in Path(pattern).parents if folder.is_dir())
+        return _visible_tars(list(map(str, root.glob(_globbed(Path(pattern).relative_to(root))))))
     listed = retried(pattern, lambda: remote.list_objects(WILDCARD.split(pattern)[0]))
     level = [url for url in listed if "**" in pattern or url.count("/") == pattern.count("/")]
     return _visible_tars([url for url in level if fnmatchcase(url, pattern)])
+
+
+def _globbed(pattern: Path) -> str:
+    """Python refuses `**` within a name, where a shell takes it for `*`."""
+    return "/".join(part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.parts)
 
 
 def _is_tar(name: str) -> bool:

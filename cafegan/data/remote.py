@@ -17,6 +17,10 @@ class MissingError(UserError):
     pass
 
 
+class BusyError(Exception):
+    pass
+
+
 class Answer(NamedTuple):
     body: BinaryIO
     partial: bool
@@ -56,7 +60,7 @@ def list_objects(prefix: str) -> list[str]:
 def _refusal(url: str, status: int) -> Exception:
     url = without_query(url)
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in WORTH_RETRYING:
-        return ConnectionError(f"status {status}")
+        return BusyError(f"status {status}")
     if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
         return MissingError(f"{url} does not exist. Check the URL, or upload it again.")
     if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:

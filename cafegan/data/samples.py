@@ -5,7 +5,7 @@ import json
 import posixpath
 import tarfile
 import zlib
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ from cafegan.errors import UserError
 
 # Every other member is passed over unread. Some hold pickles.
 TEXT_SUFFIXES = ("txt", "text", "caption", "json", "cls")
+# What may stand between a key and a suffix, as in `a.image.png`.
+PICTURE_ROLES, TEXT_ROLES = ("", "image", "img", "rgb"), ("", "caption", "text", "prompt")
 
 
 class Picture(NamedTuple):
@@ -96,8 +98,10 @@ def _members(stream: _Measured, location: str) -> Members:
                 suffix = name.rpartition(".")[2].lower()
                 limit = MOST_TEXT_BYTES if suffix in TEXT_SUFFIXES else MOST_BYTES
                 check_bytes(member.size, limit)
-                wanted = suffix in SUFFIXES or suffix in TEXT_SUFFIXES
+                wanted = "." in name and (suffix in SUFFIXES or suffix in TEXT_SUFFIXES)
                 hidden = posixpath.basename(name).startswith(".")
+                if wanted and not hidden and member.islnk() and member.linkname in members:
+                    members[name] = members[member.linkname]
                 if not wanted or hidden or not member.isfile() or member.issparse():
                     continue
                 if name in members:
@@ -130,15 +134,20 @@ def _grouped(members: Members) -> Iterator[tuple[str, Members]]:
     groups: dict[str, dict[str, Members]] = defaultdict(lambda: defaultdict(dict))
     for name, member in members.items():
         folder, slash, base = name.rpartition("/")
-        stem, _, suffix = name.rpartition(".")
-        groups[folder + slash + base.partition(".")[0]][stem][suffix.lower()] = member
-    for key, stems in groups.items():
-        pictured = {stem: parts for stem, parts in stems.items() if parts.keys() & SUFFIXES}
-        if len(pictured) < 2:
-            yield key, {suffix: part for parts in stems.values() for suffix, part in parts.items()}
-        else:  # A picture with no text of its own, such as `a.mask.png`, is another's extra.
-            whole = {stem: parts for stem, parts in pictured.items() if parts.keys() - SUFFIXES}
-            yield from (whole or pictured).items()
+        first, *between, suffix = base.split(".")
+        groups[folder + slash + first][".".join(between)][suffix.lower()] = member
+    for key, parts in groups.items():
+        pictured = [middle for middle, own in parts.items() if own.keys() & SUFFIXES]
+        main = next((middle for middle in PICTURE_ROLES if middle in pictured), None)
+        if main is None and len(pictured) == 1 and not parts[pictured[0]].keys() - SUFFIXES:
+            main = pictured[0]
+        if main is not None:
+            texts = [parts.pop(middle, {}) for middle in TEXT_ROLES if middle != main]
+            yield key, dict(ChainMap(parts.pop(main), *texts))
+        for middle, own in parts.items():
+            # Beside a main picture, halves such as `a.mask.png` and `a.url.txt` are its extras.
+            if main is None or (middle in pictured and own.keys() - SUFFIXES):
+                yield f"{key}.{middle}".rstrip("."), own
 
 
 def _sample(key: str, members: Members) -> Sample:
@@ -158,6 +167,8 @@ def _sample(key: str, members: Members) -> Sample:
             photo = int(_OurRecord.model_validate(about, strict=False).photo_sha256[:16], 16)
             return Sample(picture._replace(photo=photo), about, 0)
     captions = _captions(texts, about)
+    if not captions and "json" in texts and not about:
+        raise UnusableError("empty or broken JSON")
     check_captions(captions)
     record = {"name": key, "captions": captions, "class": texts.get("cls", "").strip() or None}
     sides = about.get("original_width"), about.get("original_height")
@@ -167,7 +178,7 @@ def _sample(key: str, members: Members) -> Sample:
 
 def _captions(texts: dict[str, str], about: dict[str, Any]) -> tuple[str, ...]:
     listed: Any = next(
-        (about[name] for name in ("captions", "caption", "text") if name in about), []
+        (about[name] for name in ("captions", "caption", "text") if about.get(name)), []
     )
     in_json = tidy(
         t for t in (listed if isinstance(listed, list) else [listed]) if isinstance(t, str)

@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 import time
+import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -26,19 +27,36 @@ SECONDS_IN_USE = 120
 FETCHES_AT_ONCE, FETCHER = 2, "shard fetcher"
 
 
-def read(shard: Shard, offset: int, size: int) -> bytes:
-    if shard.seekable and not is_url(shard.location):
-        return read_span(shard.location, offset, size)
-    copy = _folder() / f"{shard.sha256}.tar"
+def read(shard: Shard, offset: int, size: int, crc: int) -> bytes:
+    """The very bytes that were indexed, or an error."""
+    if not shard.seekable or is_url(shard.location):
+        copy = _folder() / f"{shard.sha256}.tar"
+        with suppress(FileNotFoundError):
+            if zlib.crc32(data := _from_copy(shard, copy, offset, size)) == crc:
+                return data
+            copy.unlink()
+    try:
+        data = _from_source(shard, offset, size)
+    except FileNotFoundError:
+        raise UserError(f"The shard {shard.name} has gone missing. Restore it.") from None
+    if zlib.crc32(data) != crc:
+        raise shard.changed()
+    return data
+
+
+def _from_copy(shard: Shard, copy: Path, offset: int, size: int) -> bytes:
     if not copy.exists():
         if not shard.seekable:
             _fetch(shard, copy, most_bytes(), wait=True)
         elif [thread.name for thread in threading.enumerate()].count(FETCHER) < FETCHES_AT_ONCE:
             work = shard, copy, most_bytes(), False
             threading.Thread(target=_fetch, args=work, name=FETCHER, daemon=True).start()
-    with suppress(FileNotFoundError):
+    with suppress(PermissionError):  # It may be a colleague's copy.
         os.utime(copy)
-        return read_span(copy, offset, size)
+    return read_span(copy, offset, size)
+
+
+def _from_source(shard: Shard, offset: int, size: int) -> bytes:
     if shard.seekable:
         with open_bytes(shard.location, offset, offset + size) as source:
             return source.read(size)

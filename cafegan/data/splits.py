@@ -1,10 +1,13 @@
 """Which split a photo belongs to: the source's word for it, or a seeded choice."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
+from cafegan.console import say
 from cafegan.data.photo import Photo
 from cafegan.errors import UserError
 
@@ -23,6 +26,18 @@ def split_names(words_of_each: Iterable[Iterable[str]]) -> list[str | None]:
     return names if "test" in names else ["test" if name == "val" else name for name in names]
 
 
+def splits_of_files(paths: Sequence[str]) -> list[str | None]:
+    """Only the words from which the paths differ count: all may lie in a folder called `test`."""
+    words = [re.findall("[a-z]+", path.lower()) for path in paths]
+    start = _shared_start(words)
+    end = _shared_start([own[start:][::-1] for own in words])
+    return split_names(own[start : len(own) - end] for own in words)
+
+
+def _shared_start(lists: list[list[str]]) -> int:
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))))
+
+
 def divide(photos: Sequence[Photo], test_share: float | None, seed: int) -> dict[str, list[Photo]]:
     """For photos whose `revision` is their hash, so that copies stay on one side."""
     for photo in photos:
@@ -33,9 +48,12 @@ def divide(photos: Sequence[Photo], test_share: float | None, seed: int) -> dict
     names = split_names([(photo.split or "").lower()] for photo in photos)
     if "test" not in names:
         held_out = _held_out(photos, TEST_SHARE if test_share is None else test_share, seed)
+        say(f"The source names no test split, so the seed {seed} chooses one.")
         names = ["test" if photo.revision in held_out else "train" for photo in photos]
     elif test_share is not None:
         raise UserError("The source has a test split of its own. Leave --test-share out.")
+    elif "train" not in names:
+        names = [name or "train" for name in names]
     trained = {p.revision for p, name in zip(photos, names, strict=True) if name == "train"}
     splits: dict[str, list[Photo]] = {"train": [], "test": [], "val": []}
     for photo, name in zip(photos, names, strict=True):

@@ -37,9 +37,10 @@ def retried(url: str, work: Callable[[], T], pauses: tuple[float, ...] = FIRST_C
             raise
         except Exception as error:  # Each client has errors of its own, and so has its transport.
             if pause is None:
+                cause = error if isinstance(error, remote.BusyError) else type(error).__name__
                 raise CafeganError(
                     f"Cannot read {without_query(url)} after {len(pauses) + 1} tries "
-                    f"({type(error).__name__}). Check the URL, the server and the network."
+                    f"({cause}). Check the URL, the server and the network."
                 ) from None
             time.sleep(pause)
     raise AssertionError

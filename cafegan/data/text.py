@@ -7,8 +7,8 @@ from pathlib import Path
 from cafegan.data.limits import MOST_CAPTION_LETTERS, PastLimitError, UnusableError
 from cafegan.errors import UserError
 
-# Byte-order marks of files that were joined, DOS's end mark, and halves of cut-off emoji.
-DEBRIS = re.compile("[\ufeff\x1a\ud800-\udfff]")
+# Byte-order marks of files that were joined, control codes, and halves of cut-off emoji.
+DEBRIS = re.compile("[\ufeff\x00-\x08\x0e-\x1b\ud800-\udfff]")
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -147,8 +147,8 @@ class Folder:
         photo = self._photos[row]
         if not photo.captions:
             raise UserError(
-                f"{self.path / photo.name} has no caption, and a metric needs it. Add a .txt "
-                "beside each picture, or a metadata.csv; or leave that metric out of --metrics."
+                f"{self.path / photo.name} has no caption, and a metric needs it. Add a UTF-8 "
+                ".txt beside each picture, or a metadata.csv; or leave that metric out."
             )
         return photo.captions[0]
 

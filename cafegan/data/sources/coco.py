@@ -4,9 +4,10 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from cafegan.console import say
 from cafegan.data.limits import UnusableError
@@ -66,16 +67,22 @@ class _Files:
 
     def folder(self, name: str) -> dict[str, Reader]:
         if name not in self._folders:
-            paths = [path for root in self._roots for path in (root / name).glob("*")]
+            # Windows unpacks `val2017.zip` into `val2017/val2017`.
+            folders = [root / place for root in self._roots for place in (name, f"{name}/{name}")]
+            paths = [path for folder in folders for path in folder.glob("*.*")]
             unpacked: dict[str, Reader] = {path.name: partial(read_file, path) for path in paths}
-            self._folders[name] = unpacked or dict(self._zipped(name))
+            self._folders[name] = dict(self._zipped(name)) | unpacked
         return self._folders[name]
 
     def captions(self, part: str) -> Reader | None:
         return self.folder("annotations").get(f"captions_{part}.json")
 
+    @cached_property
+    def _archives(self) -> list[ZipFile]:
+        return list(map(open_zip, self._zips))
+
     def _zipped(self, folder: str) -> Iterator[tuple[str, Reader]]:
-        for archive in map(open_zip, self._zips):
+        for archive in self._archives:
             for member in archive.infolist():
                 *parents, name = member.filename.split("/")
                 if name and parents[-1:] == [folder] and parents[0] != "__MACOSX":
@@ -88,7 +95,7 @@ def _photos(files: _Files, part: str, with_boxes: bool) -> list[Photo]:
     with _annotations(files, f"captions_{part}.json") as content:
         names = {str(image["id"]): str(image["file_name"]) for image in content["images"]}
         for entry in content["annotations"]:
-            captions[str(entry["image_id"])] += tidy([entry["caption"]])
+            captions[str(entry["image_id"])] += tidy([entry["caption"] or ""])
     if with_boxes and f"instances_{part}.json" in files.folder("annotations"):
         with _annotations(files, f"instances_{part}.json") as content:
             for entry in content["annotations"]:

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -18,11 +19,17 @@ from cafegan.errors import UserError
 
 TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 SIDE_CARS = ("txt", "caption")
+NOT_CAPTIONS = ("readme", "license", "licence", "credits", "notes")
+NO_PICTURE = "a caption file with no readable picture"
 
 
 def list_pictures(folder: Path) -> list[Photo]:
     """Every picture under a folder, by name. One without captions has empty `captions`."""
-    return [photo for photo in list_folder(folder, Columns()) if not photo.fault]
+    return [
+        photo
+        for photo in list_folder(folder, Columns())
+        if photo.fault not in (MISSING, NO_PICTURE)
+    ]
 
 
 def list_folder(folder: Path, columns: Columns) -> list[Photo]:
@@ -30,16 +37,23 @@ def list_folder(folder: Path, columns: Columns) -> list[Photo]:
     if not folder.is_dir():
         raise UserError(f"The folder {folder} does not exist, or is a file. Check the path.")
     files = dict(_walk(folder, "", frozenset()))
-    side_cars, pictures = {}, {}
+    side_cars: dict[str, list[str]] = defaultdict(list)
+    pictures = {}
     for name, path in sorted(files.items()):
         stem, _, suffix = name.rpartition(".")
         if suffix.lower() in SIDE_CARS:
-            side_cars[stem] = path
+            side_cars[stem].append(name)
         elif suffix.lower() in SUFFIXES:
             pictures[name] = Photo(name, partial(read_file, path), (), split=_split_of(name))
+    used = set()
     for name, photo in pictures.items():
-        if side_car := side_cars.get(name) or side_cars.get(name.rpartition(".")[0]):
-            pictures[name] = replace(photo, captions=tidy(read_lines(Path(side_car))))
+        stem = name if name in side_cars else name.rpartition(".")[0]
+        if stem in side_cars:
+            used.add(stem)
+            pictures[name] = _captioned(photo, [files[file] for file in side_cars[stem]])
+    for stem in side_cars.keys() - used if used else ():
+        if posixpath.basename(stem).lower() not in NOT_CAPTIONS:
+            pictures[side_cars[stem][0]] = Photo(side_cars[stem][0], bytes, (), fault=NO_PICTURE)
 
     for table in sorted(name for name in files if posixpath.basename(name).lower() in TABLES):
         for row in read_rows(Path(files[table]), columns):
@@ -56,6 +70,14 @@ def list_folder(folder: Path, columns: Columns) -> list[Photo]:
     if not pictures:
         raise UserError(f"{folder} holds no pictures. Check the path.")
     return [pictures[name] for name in sorted(pictures)]
+
+
+def _captioned(photo: Photo, side_cars: list[str]) -> Photo:
+    try:
+        lines = tidy(line for file in side_cars for line in read_lines(Path(file)))
+    except UserError:
+        return replace(photo, fault="its caption file is not readable as UTF-8")
+    return replace(photo, captions=lines)
 
 
 def _split_of(name: str) -> str | None:

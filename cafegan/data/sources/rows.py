@@ -1,9 +1,12 @@
 """The rows of a caption table: CSV, TSV, JSON Lines or Parquet. Every value stays text."""
 
+import ast
 import csv
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -22,7 +25,6 @@ USUAL_NAMES = {
     "split": {"split"},
 }
 LESSER_CAPTION_NAMES = {"title", "description"}
-PICTURE_CELL = re.compile(rf"\.({'|'.join(sorted(SUFFIXES))})\s*[{DELIMITERS}\n]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ def _delimited(path: Path, columns: Columns) -> Cells:
         line, delimiter, header = _header(path, columns)
         positions = _positions(tuple(header), columns, path)
         width = max(n for n, name in enumerate(header, start=1) if name.strip())
+        widths: set[int] = set()
         above, quoted = line, delimiter != "\t" or _quotes_are_syntax(path)
         rows = csv.reader(
             islice(read_lines(path), above, None),
@@ -136,17 +139,38 @@ def _delimited(path: Path, columns: Columns) -> Cells:
         for row in rows:
             if any(cell.strip() for cell in row[width:]):
                 raise csv.Error(f"it has {len(row)} cells, and the header has {width}")
-            if any("\n" in cell and PICTURE_CELL.search(cell) for cell in row):
+            if any(_holds_rows(cell, delimiter, positions["image"]) for cell in row):
                 raise csv.Error("a quote opens here and runs on over other rows")
             if row != header:
                 cells = {role: row[n] if n < len(row) else None for role, n in positions.items()}
-                yield f"{path}, line {line + 1}", cells
+                # A row that leaves out its last cells may have filled them from its caption.
+                if cells["caption"] and len(widths := widths | {min(len(row), width)}) > 1:
+                    raise csv.Error("it has more or fewer cells than the rows above")
+                yield f"{path}, line {line + 1}", cells | {"caption": _listed(cells["caption"])}
             line = above + rows.line_num
     except csv.Error as error:
         raise UserError(
             f"{path}, line {line + 1}: {error}. Put each caption that holds a delimiter or a quote "
             'in "quotes", and double the quotes inside it.'
         ) from None
+
+
+def _holds_rows(cell: str, delimiter: str, image_column: int) -> bool:
+    first, *later = (line.split(delimiter) for line in cell.split("\n"))
+    names = [cells[image_column] for cells in later if len(cells) > max(1, image_column)]
+    names += first[1:][-1:] if later and image_column else []
+    return any(name.strip().rpartition(".")[2].lower() in SUFFIXES for name in names)
+
+
+def _listed(cell: str | None) -> list[str] | str | None:
+    """pandas saves a list of captions as Python prints it."""
+    if cell and re.fullmatch(r"\[['\"].*['\"]\]", cell.strip(), re.DOTALL):
+        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+            # NumPy prints no commas, and Python would join such strings into one.
+            tokens = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", cell)
+            if ast.literal_eval(cell.strip()):
+                return [ast.literal_eval(token) for token in tokens]
+    return cell
 
 
 def _quotes_are_syntax(path: Path) -> bool:
@@ -160,7 +184,15 @@ def _quotes_are_syntax(path: Path) -> bool:
 
 
 def _json_lines(path: Path, columns: Columns) -> Cells:
-    positions = None
+    keys = {_plain(key): key for _, row in _objects(path) for key in row}  # Any row may lack some.
+    header = tuple(keys.values())
+    names = {role: _plain(header[n]) for role, n in _positions(header, columns, path).items()}
+    for where, row in _objects(path):
+        values = {_plain(name): value for name, value in row.items()}
+        yield where, {role: values.get(name) for role, name in names.items()}
+
+
+def _objects(path: Path) -> Cells:
     for number, line in enumerate(read_lines(path), start=1):
         if not (text := line.strip().lstrip("\ufeff")):
             continue
@@ -170,12 +202,10 @@ def _json_lines(path: Path, columns: Columns) -> Cells:
         except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict):
-            raise UserError(f"{where} is not a JSON object. Write one whole object on each line.")
-        if positions is None:
-            positions = _positions(tuple(row), columns, path)
-            names = {role: _plain(list(row)[n]) for role, n in positions.items()}
-        values = {_plain(name): value for name, value in row.items()}
-        yield where, {role: values.get(name) for role, name in names.items()}
+            raise UserError(
+                f"{where} is not a JSON object. Write one on each line, with no array around them."
+            )
+        yield where, row
 
 
 def _parquet(path: Path, columns: Columns) -> Cells:

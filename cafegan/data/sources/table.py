@@ -1,5 +1,6 @@
 """Tables with a row for each caption, which name their pictures or hold them."""
 
+import os
 import posixpath
 import re
 import unicodedata
@@ -11,7 +12,7 @@ from pathlib import Path
 from cafegan.data.limits import check_bytes
 from cafegan.data.photo import Photo, read_file
 from cafegan.data.sources.rows import Columns, Row, read_rows
-from cafegan.data.splits import WORDS
+from cafegan.data.splits import WORDS, splits_of_files
 from cafegan.errors import UserError
 from cafegan.storage import read_span
 
@@ -22,9 +23,7 @@ def list_tables(
     """Pictures that a table holds wait in `scratch`, since all of them may not fit in memory."""
     photos: dict[object, Photo] = {}
     with (scratch / "pictures").open("wb") as spool:
-        for table in tables:
-            words = re.findall("[a-z]+", table.stem.lower()) if len(tables) > 1 else []
-            split = next((word for word in words if word in WORDS), None)
+        for table, split in zip(tables, splits_of_files(list(map(str, tables))), strict=True):
             for number, row in enumerate(read_rows(table, columns), start=1):
                 name = f"{table.name}, row {number}"
                 key: object = table, number
@@ -60,7 +59,7 @@ def _existing(path: Path) -> str:
     if str(path).isascii():
         return str(path)
     forms = [str(path), *(unicodedata.normalize(form, str(path)) for form in ("NFC", "NFD"))]
-    return next((form for form in forms if Path(form).exists()), forms[0])
+    return next((form for form in forms if os.path.exists(form)), forms[0])  # noqa: PTH110
 
 
 def _spooled(file: str, offset: int, size: int) -> bytes:
