@@ -94,6 +94,15 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+def check_new(path: Path, folder: bool = False) -> None:
+    """Before long work whose result goes to `path`. A `folder` may exist, if it is empty."""
+    if path.exists() and not (folder and path.is_dir() and not any(path.iterdir())):
+        raise UserError(f"{path} exists, and would be overwritten. Choose another path.")
+    parent = next(parent for parent in path.resolve().parents if parent.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise UserError(f"Cannot write {path} in {parent}. Choose another path.")
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")

@@ -10,6 +10,8 @@ from cafegan.cli.arguments import chosen_settings
 from cafegan.cli.main import build_parser
 from cafegan.config.resolve import preset_names, resolve
 from cafegan.config.settings import FIELDS, read_settings, to_yaml
+from cafegan.runs.folder import RunFolder
+from cafegan.runs.settings import settings_for_run
 
 
 def config_of(*flags):
@@ -112,3 +114,12 @@ def test_help_does_not_import_torch():
     assert "--optim.lr-g" in result.stdout
     assert "pydantic" in result.stderr
     assert " torch" not in result.stderr
+
+
+def test_a_run_with_no_checkpoint_keeps_its_settings_until_a_command_describes_another(tmp_path):
+    (run := RunFolder(tmp_path)).create()
+    run.write_config(first := resolve({"run": tmp_path, "data": "birds", "seed": 7}))
+    longer = settings_for_run({"run": tmp_path, "steps": 100})
+    assert longer == first.model_copy(update={"steps": 100, "epochs": None})
+    smaller = settings_for_run({"run": tmp_path, "size": "tiny"})
+    assert (smaller.data, smaller.model.crop_size) == (first.data, 64)

@@ -144,6 +144,8 @@ def test_statistics_files_are_the_fields_and_keep_their_protocol(
     assert "--reference-protocol" in message("fid-galip", "--reference", foreign)
     assert "2048 features" in message("fd-dinov2", *named[:3], "fd-dinov2")
     assert "overwritten" in message("fid-galip", "--save-statistics", ours)
+    assert "Cannot write" in message("fid-galip", "--save-statistics", ours / "inside.npz")
+    assert "past the limit" in message("fid-galip", "--samples", 10**12)
     np.savez(foreign, mu=np.array([print]), sigma=np.eye(1))
     assert "is not an .npz" in message("fid-galip", *named)
     foreign.write_text("mu,sigma")
@@ -178,6 +180,22 @@ def test_a_run_keeps_its_scores(trained, shapes, evaluate, tmp_path):
     result = evaluate(run.path, "--data", shapes, "--samples", 3, "--metrics", "clipsim")
     assert final_scores(run)["clipsim"].value == result["metrics"]["clipsim"]
     assert f"{result['metrics']['clipsim']:.4f}" in run.report_file.read_text()
+    # A model that only lies in the run's folder is not the run's.
+    assert command("export", trained, "--out", run.path / "others/model") == 0
+    evaluate(run.path / "others/model", "--data", shapes, "--samples", 2, "--metrics", "clipsim")
+    assert final_scores(run)["clipsim"].value == result["metrics"]["clipsim"]
+
+
+def test_the_pictures_of_sample_are_scored_without_their_grid(model, evaluate, tmp_path):
+    assert command("sample", model, "a circle", "--out", tmp_path, "a square", "--count", 2) == 0
+    assert evaluate(tmp_path, "--metrics", "clipsim")["samples"] == 4
+
+
+def test_no_change_of_scoring_loses_the_best_checkpoint(shapes, tmp_path):
+    run = train(tmp_path, shapes, *QUICK, "--steps", 1, "--eval-every", 1, "--eval-samples", 2)
+    sparing = "--milestones", 0, "--keep-checkpoints", 1
+    train(tmp_path, shapes, "--steps", 3, "--eval-samples", 3, *sparing)
+    assert run.checkpoints()[0].step == 1
 
 
 def test_scoring_during_training_changes_no_weight(trained, shapes, evaluate, tmp_path):
@@ -243,11 +261,11 @@ def test_scores_on_birds_follow_damage_and_captions(shared, evaluate, tmp_path):
     assert true["r-precision"] > shuffled["r-precision"] + 0.1
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(50, marks=long)])
-def test_object_fid_minds_the_objects_and_not_the_background(count, shared, evaluate, tmp_path):
+@long
+def test_object_fid_minds_the_objects_and_not_the_background(shared, evaluate, tmp_path):
     assert command("prepare", "coco", shared("data/coco-100"), "--out", tmp_path / "coco") == 0
     index = Index(Dataset.open(tmp_path / "coco").split("test"))
-    for sample in [n for n in range(len(index)) if index.record(n)["boxes"]][:count]:
+    for sample in [n for n in range(len(index)) if index.record(n)["boxes"]]:
         photo = decode(index.image(sample))
         blurred, mask = photo.filter(ImageFilter.GaussianBlur(6)), Image.new("1", photo.size)
         for left, top, width, height in index.record(sample)["boxes"]:
@@ -266,7 +284,7 @@ def test_object_fid_minds_the_objects_and_not_the_background(count, shared, eval
         for name in ("objects", "background")
     )
     print(objects, background)
-    assert objects > (2 if count == 50 else 1) * background
+    assert objects > 2 * background
 
 
 def test_pictures_without_objects_get_a_note_and_no_figure(shapes, evaluate, tmp_path, monkeypatch):

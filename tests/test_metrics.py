@@ -24,13 +24,15 @@ from torchvision.models import AlexNet_Weights
 from benchmarks.pair import CPU
 from benchmarks.textbook import open_clip_model
 from cafegan.data.images import decode
+from cafegan.data.sources.coco import list_coco
 from cafegan.data.sources.shapes import list_shapes
 from cafegan.errors import UserError
 from cafegan.metrics import alignment, sets
 from cafegan.metrics.dinov2 import Dinov2
 from cafegan.metrics.frechet import Moments, frechet_distance
-from cafegan.metrics.inception import StandardInception
+from cafegan.metrics.inception import GalipInception, StandardInception
 from cafegan.metrics.lpips import Lpips
+from cafegan.metrics.objects import Objects
 from cafegan.models.pixels import from_bytes
 from cafegan.pretrained import published_or_own
 
@@ -195,3 +197,12 @@ def test_weights_of_another_network_are_refused(seeded_weights):
         Lpips(seeded_weights["inception"])
     with pytest.raises(UserError, match="not a plain DINOv2"):
         Dinov2("timm/inception_v3.tv_in1k")
+
+
+@torch.no_grad()
+def test_the_detector_finds_boxes_that_people_drew(shared):
+    photos = list_coco([shared("data/coco-100")], None)[1]["test"]
+    photo = next(p for p in photos if len(p.boxes) == 1 and min(p.boxes[0][2:]) > 100)
+    image = from_bytes(torch.from_numpy(np.array(decode(photo.read()))))
+    sides = [crop.shape[1::-1] for crop in Objects(GalipInception()).crops(image)]
+    assert pytest.approx(photo.boxes[0][2:], rel=0.15) in map(tuple, sides)

@@ -18,6 +18,7 @@ from helpers import (
     QUICK,
     ROOT,
     command,
+    copy_of,
     every_line_once,
     final_bytes,
     logged_steps,
@@ -237,11 +238,23 @@ def test_evaluate_runs_as_a_job_on_two_nodes(slurm, trained, shapes, tmp_path, c
     assert "does not exist" in refusal(capsys, "submit", *flags, "--data", "absent")
     assert command("submit", "--nodes", 2, *flags, "--wait") == 0
     submitted = json.loads(capsys.readouterr().out)
-    assert "Rank 1 of 2" in (tmp_path / "runs/evaluations/jobs/001/job.log").read_text()
+    assert "Rank 1 of 2" in (tmp_path / "evaluations/jobs/001/job.log").read_text()
     assert command(*flags) == 0
     here = json.loads(capsys.readouterr().out)
     assert submitted["metrics"] == pytest.approx(here["metrics"], rel=1e-4)
     assert not list(tmp_path.rglob("pwned"))
+
+
+@long
+def test_a_preempted_scoring_job_starts_over(slurm, trained, shapes, tmp_path):
+    flags = "evaluate", copy_of(trained, tmp_path), "--data", shapes, "--metrics", "clipsim"
+    flags += "--samples", 300, "--save-pictures", "pictures", "--partition", "polite"
+    assert command("submit", *flags) == 0
+    wait_until(lambda: list(tmp_path.glob(".pictures*/*.png")), every=0.2)
+    shell("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 2")
+    wait_until((tmp_path / "evaluations/jobs/001/result.json").exists, every=1)
+    assert (tmp_path / "evaluations/jobs/001/job.log").read_text().count("Rank 0 of 1") == 2
+    assert len(list(tmp_path.glob("pictures/*.png"))) == 300
 
 
 def test_what_slurm_refuses_is_said_in_a_line(slurm, tmp_path, shapes, capsys):

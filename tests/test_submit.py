@@ -48,6 +48,7 @@ def no_slurm(monkeypatch, tmp_path):
         (["--sbatch", "output=x"], "is set by `submit`"),
         (["--job-name", "a\n#SBATCH --x"], "line breaks"),
         (["--env", "A B=1"], "--env cannot be"),
+        (["--seed", 3, "evaluate", "model"], "--seed stands before `evaluate`"),
         (["--local", "--data", "absent"], "does not exist"),
         (["--local", "--model.clip.image-size", 50], "multiple of 32"),
     ],

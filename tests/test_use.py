@@ -56,7 +56,7 @@ def test_sample_writes_each_picture_inside_its_folder(trained, tmp_path, capsys)
     prompts = [PROMPT, "../../up $(x) 鳥 🐦", "long " * 300]
     assert command("sample", trained, *prompts, "--out", tmp_path, "--count", 2, "--seed", 3) == 0
     assert "ignores the rest" in capsys.readouterr().err
-    assert len(list(tmp_path.iterdir())) == 7
+    assert [len(list(tmp_path.glob(kind))) for kind in ("*.png", "*.txt", "*")] == [7, 6, 13]
     expected = cafegan.load(trained).generate(PROMPT, seed=4)[0]
     assert gap(Image.open(tmp_path / "000-a-red-circle-seed4.png"), expected) <= 1
 
@@ -79,7 +79,7 @@ def test_a_grid_shows_every_picture_whole(prompts, count):
 def test_a_prompt_file_gives_the_pictures_of_its_lines(trained, tmp_path):
     (file := tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfa red circle\r\n\r\n007\r\n")
     assert command("sample", trained, "--prompts-file", file, "--out", tmp_path / "out") == 0
-    names = sorted(path.name for path in (tmp_path / "out").iterdir())
+    names = sorted(path.name for path in (tmp_path / "out").glob("*.png"))
     assert names == ["000-a-red-circle-seed0.png", "001-007-seed0.png", "grid.png"]
 
 
@@ -92,7 +92,7 @@ def test_truncated_noise_is_a_scaled_normal_cut_at_two():
 def test_truncation_to_zero_leaves_the_seed_no_say(trained, tmp_path, capsys):
     flags = "sample", trained, PROMPT, "--count", 2, "--out", tmp_path, "--truncation"
     assert command(*flags, 0) == 0
-    assert gap(*map(Image.open, tmp_path.glob("000-*"))) == 0
+    assert gap(*map(Image.open, tmp_path.glob("000-*.png"))) == 0
     assert "cannot be" in refusal(capsys, *flags, "nan")
 
 

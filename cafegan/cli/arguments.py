@@ -16,6 +16,9 @@ OTHER_SPELLINGS = {"start_from": ["--from"]}
 
 
 class Parser(argparse.ArgumentParser):
+    leftovers: str | None = None
+    """A list of words that may also come after flags, which argparse alone does not allow."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
@@ -31,6 +34,9 @@ class Parser(argparse.ArgumentParser):
             if word.startswith("--"):
                 raise unknown("setting", word.partition("=")[0], self._option_string_actions)
         assert parsed is not None
+        if self.leftovers and not any(word.startswith("-") for word in rest):
+            setattr(parsed, self.leftovers, [*getattr(parsed, self.leftovers), *rest])
+            return parsed, []
         return parsed, rest
 
 

@@ -10,8 +10,7 @@ from typing import Any
 from cafegan.cli.arguments import Parser, add_device, add_truncation, at_least
 from cafegan.config.evaluation import EvaluationRequest
 from cafegan.config.metrics import DEFAULT_METRICS, FRECHET_METRICS, METRICS, REPLACEABLE_WEIGHTS
-from cafegan.errors import UserError
-from cafegan.storage import write_text
+from cafegan.storage import check_new, write_text
 
 
 def add_arguments(parser: Parser) -> None:
@@ -73,8 +72,8 @@ def run(arguments: Namespace) -> None:
     from cafegan.evaluation.job import Job
     from cafegan.ranks import Ranks
 
-    if arguments.out and arguments.out.exists():
-        raise UserError(f"{arguments.out} exists, and would be overwritten. Choose another --out.")
+    if arguments.out:
+        check_new(arguments.out)
     ranks = Ranks.join(arguments.device, timedelta(minutes=30))
     result = Job(request_of(arguments), ranks).run()
     if ranks.is_main:

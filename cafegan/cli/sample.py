@@ -11,6 +11,7 @@ from cafegan.errors import UserError
 def add_arguments(parser: Parser) -> None:
     add_model(parser)
     parser.add_argument("prompts", nargs="*", metavar="prompt", help="each one in quotes")
+    parser.leftovers = "prompts"
     parser.add_argument("--prompts-file", type=Path, metavar="FILE", help="one prompt a line")
     parser.add_argument("--out", type=Path, required=True, help="the pictures' folder")
     parser.add_argument("--seed", type=at_least(0), default=0, help="the first picture's seed")

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from argparse import SUPPRESS, Namespace
+from argparse import SUPPRESS, Namespace, _SubParsersAction
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,27 @@ from cafegan.cli.arguments import Parser, add_settings, chosen_settings
 from cafegan.cluster.request import Request
 from cafegan.config.settings import flag
 from cafegan.console import say
-from cafegan.errors import ERROR_PREFIX, CafeganError
+from cafegan.errors import ERROR_PREFIX, CafeganError, UserError
 from cafegan.runs.settings import settings_for_run
 
 PAIRS = ("sbatch", "env")
 
 
+class _InPlaceOfTraining(_SubParsersAction):  # type: ignore[type-arg]
+    def __call__(self, parser: Any, namespace: Namespace, *others: Any, **named: Any) -> None:
+        for name in chosen_settings(namespace):  # `evaluate`'s defaults would silently replace it.
+            raise UserError(
+                f"{flag(name)} stands before `evaluate`. Put it after, or leave it out."
+            )
+        super().__call__(parser, namespace, *others, **named)
+
+
 def add_arguments(parser: Parser) -> None:
     add_job(parser)
     add_settings(parser)
-    others = parser.add_subparsers(metavar="[evaluate ...]", title="in place of training")
+    others = parser.add_subparsers(
+        metavar="[evaluate ...]", title="in place of training", action=_InPlaceOfTraining
+    )
     scoring = others.add_parser("evaluate", help="submit `evaluate`, with any of its flags")
     evaluate.add_request(scoring)
     add_job(scoring, argument_default=SUPPRESS)  # Its flags may stand on either side of the word.
@@ -84,7 +95,7 @@ def _submit_scoring(arguments: Namespace) -> None:
     if arguments.dry_run:
         sys.stdout.write(job.script)
         return
-    job.start()
+    job = job.start()
     say(f"The job's log is {job.log}, and its result will be {job.result_file}")
     if arguments.wait:
         job.record.wait()

@@ -1,11 +1,13 @@
 """`evaluate` as a job. `python -m cafegan.cluster.scoring RANKS WORDS...` is its batch step."""
 
+import os
+import signal
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Self
 
-from cafegan.cluster import script
+from cafegan.cluster import script, slurm
 from cafegan.cluster.attempt import Attempt
 from cafegan.cluster.launcher import Launcher, fitted, next_job_folder
 from cafegan.cluster.record import JobRecord
@@ -17,7 +19,7 @@ from cafegan.errors import CafeganError, exit_status_of
 from cafegan.runs.folder import RunFolder
 from cafegan.signals import stop_on_signals
 
-JOBS = Path("runs/evaluations")
+JOBS = Path("evaluations")
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class ScoringJob(Launcher):
         ]
         return script.shell_lines(self.request, command, self.folder / "code")
 
-    def start(self) -> None:
+    def start(self) -> Self:
         self.require_slurm()
 
         import torch
@@ -69,8 +71,10 @@ class ScoringJob(Launcher):
         from cafegan.ranks import Ranks
 
         Job(self.evaluation, Ranks(torch.device("cpu")))
-        self.write_folder()
-        self.launch()
+        job = replace(self, folder=next_job_folder(JOBS.resolve()))  # Checking takes a while.
+        job.write_folder()
+        job.launch()
+        return job
 
 
 def _words(request: EvaluationRequest) -> list[str]:
@@ -88,9 +92,13 @@ def _score(local_ranks: int, work: list[str]) -> None:
     with stop_on_signals() as stop:
         attempt = Attempt(work, local_ranks or None)
         statuses = attempt.watch(stop, Config.model_fields["hang_seconds"].default)
-    if stop:
+    job_id = None if local_ranks else os.environ["SLURM_JOB_ID"]
+    # Slurm does not requeue a job that ends within a preemption's grace time.
+    if stop.signal == signal.SIGTERM and job_id and slurm.job_state(job_id) == "RUNNING":
+        slurm.requeue(job_id)
+    elif stop:
         raise CafeganError("Scoring was stopped before its end. If time ran out, raise --time.")
-    if attempt.hung or any(statuses):
+    elif attempt.hung or any(statuses):
         raise CafeganError(attempt.cause(statuses))
 
 

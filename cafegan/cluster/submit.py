@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cafegan.cluster import script
@@ -88,7 +88,8 @@ class Submission(Launcher):
         config, cpu = self.config, torch.device("cpu")
         parent = Checkpoint(config.start_from) if config.start_from else None
         begun = self.record.run.newest_intact_checkpoint() or parent
-        Setup.load(config, inputs, Origin.read(begun, starting_model(config, begun)), cpu)
+        checked = replace(inputs, scored=inputs.scored or bool(metrics))
+        Setup.load(config, checked, Origin.read(begun, starting_model(config, begun)), cpu)
         judges = Judges(cpu)
         for metric in metrics:
             judges.of(metric)

@@ -27,6 +27,7 @@ METRICS = {
     "diversity": Metric("DINOv2's distance between pictures of one caption", "higher", 4),
     "object-fid": Metric("FID of the objects that a detector finds", "lower", 2, 30_000),
 }
+MOST_SAMPLES = 2_000_000
 DEFAULT_METRICS = ("fid-galip", "clipsim")
 FRECHET_METRICS = ("fid-galip", "fid-standard", "fid-clean", "fd-dinov2", "object-fid")
 REPLACEABLE_WEIGHTS = ("inception", "alexnet", "dinov2", "detector")

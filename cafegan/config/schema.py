@@ -18,6 +18,7 @@ from pydantic import (
 
 from cafegan.config.data import DataLocation, without_query
 from cafegan.config.hub import ModelLocation
+from cafegan.config.metrics import MOST_SAMPLES
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -222,7 +223,7 @@ class Config(Section):
     """Steps between picture grids. 0 draws none."""
     eval_every: NonNegativeInt = 5000
     """Steps between FID scores. 0 scores none, and so does a run shorter than this."""
-    eval_samples: Annotated[int, Field(ge=2)] = 30_000
+    eval_samples: Annotated[int, Field(ge=2, le=MOST_SAMPLES)] = 30_000
     """Generated pictures in each score."""
     checkpoint_every: PositiveInt = 1000
     """Steps between checkpoints."""

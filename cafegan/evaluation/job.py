@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 
 from cafegan.config.evaluation import EvaluationRequest
-from cafegan.config.metrics import FRECHET_METRICS
+from cafegan.config.metrics import FRECHET_METRICS, MOST_SAMPLES
 from cafegan.console import say
 from cafegan.data.dataset import Dataset
 from cafegan.data.images import CROP_SIDE
@@ -23,10 +23,11 @@ from cafegan.inference.model import Model
 from cafegan.models.pixels import to_bytes
 from cafegan.ranks import Ranks
 from cafegan.reports.page import refresh
+from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.scores import record_evaluation
 from cafegan.runs.stored import find_model, is_model
-from cafegan.storage import file_hash
+from cafegan.storage import PARTIAL, check_new, file_hash, remove
 
 # Pictures this large are scored as the papers' 224 px ones are: against crops of 256.
 SMALLEST_FULL_SIDE = 224
@@ -37,7 +38,7 @@ class Job:
 
     def __init__(self, request: EvaluationRequest, ranks: Ranks) -> None:
         self.request, self.ranks = request, ranks
-        _check_outputs(request)
+        ranks.on_main(lambda: _check_outputs(request))
         index = None
         if request.data:
             index = Index(Dataset.open(request.data, bare=request.split).split(request.split))
@@ -66,14 +67,18 @@ class Job:
     def run(self) -> dict[str, Any]:
         request, evaluation = self.request, self.evaluation
         if request.save_pictures:
-            evaluation.collectors.append(_Saving(evaluation.pictures, request.save_pictures))
+            saving = _Saving(evaluation.pictures, request.save_pictures)
+            self.ranks.on_main(saving.begin)
+            evaluation.collectors.append(saving)
         result = evaluation.run() | self.about
         result["notes"] += self.notes
-        if request.truncation != "auto":
-            for protocol in result["protocols"].values():
-                protocol["truncation"] = request.truncation
+        for protocol in result["protocols"].values():
+            protocol |= {"truncation": request.truncation} if request.truncation != "auto" else {}
+            protocol |= {"crop_size": request.crop_size} if request.crop_size else {}
         if self.ranks.is_main:
             self._keep(result)
+            if request.save_pictures:
+                saving.finish()
         return result
 
     def _open_folder(self, path: Path) -> tuple[Captioned, int]:
@@ -111,24 +116,33 @@ class Job:
         return drawn, about.model.crop_size
 
     def _keep(self, result: dict[str, Any]) -> None:
-        if self.request.save_statistics:
-            (statistics,) = self.evaluation.statistics.values()
-            statistics.write(self.request.save_statistics)
-        run = RunFolder(Path(result["model"]).parent.parent)
-        if "step" in result and run.exists() and self.request.split == "test":
+        model = Path(result["model"])
+        run = RunFolder(model.parent.parent)
+        if run.exists() and Checkpoint(model) in run.checkpoints() and self.request.split == "test":
             try:
                 record_evaluation(run, result)
                 refresh(run)
             except OSError as error:  # It may be a colleague's run.
                 say(f"The result could not be kept in {run.path}: {error.strerror}.")
+        if self.request.save_statistics:
+            (statistics,) = self.evaluation.statistics.values()
+            statistics.write(self.request.save_statistics)
 
 
 class _Saving:
     """Writes each picture as a PNG, with its caption beside it."""
 
     def __init__(self, pictures: Captioned, folder: Path) -> None:
-        self.pictures, self.folder = pictures, folder
-        folder.mkdir(parents=True, exist_ok=True)
+        self.pictures, self.out = pictures, folder.resolve()
+        # Every rank knows this name, and an interrupted try does not stand in the next one's way.
+        self.folder = self.out.with_name(f".{self.out.name}{PARTIAL}")
+
+    def begin(self) -> None:
+        remove(self.folder)
+        self.folder.mkdir(parents=True)
+
+    def finish(self) -> None:
+        self.folder.replace(self.out)
 
     def add(self, seen: Seen) -> None:
         for row, image in zip(seen.rows, seen.images, strict=True):
@@ -145,6 +159,9 @@ def _check_outputs(request: EvaluationRequest) -> None:
         )
     if request.reference and not request.reference.is_dir() and not frechet:
         raise UserError(f"None of --metrics reads {request.reference}. Add its metric.")
-    for path in filter(None, (request.save_statistics, request.save_pictures)):
-        if path.exists() and (path.is_file() or any(path.iterdir())):
-            raise UserError(f"{path} exists, and would be overwritten. Choose another path.")
+    if request.save_statistics:
+        check_new(request.save_statistics)
+    if request.save_pictures:
+        check_new(request.save_pictures, folder=True)
+    if (request.samples or 0) > MOST_SAMPLES:
+        raise UserError(f"--samples is past the limit of {MOST_SAMPLES:,}. The papers use 30,000.")

@@ -30,7 +30,9 @@ def save_samples(
     for position, image in enumerate(images):
         number, nth = divmod(position, count)
         words = "-".join(re.findall(r"[a-z0-9]+", prompts[number].lower()))[:80] or "prompt"
-        save_png(image, out / f"{number:03d}-{words}-seed{image.info['seed']}.png")
+        save_png(image, path := out / f"{number:03d}-{words}-seed{image.info['seed']}.png")
+        caption = " ".join(prompts[number].split()) + "\n"
+        path.with_suffix(".txt").write_text(caption, "utf-8", "replace")
         if number < len(labels) and nth < each:
             shown.append(image)
     save_png(grid(shown, labels), out / "grid.png")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from cafegan.errors import UserError
 from cafegan.storage import (
     NewerFormatError,
     file_hash,
+    fingerprint,
     partial_name,
     read_manifest,
     remove,
@@ -100,25 +102,28 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
 
 def best(checkpoints: Sequence[Checkpoint]) -> tuple[Checkpoint, float] | None:
     """The lowest FID among the checkpoints that were scored in the same way as the latest."""
-    scored = [(checkpoint, scores) for checkpoint in checkpoints if (scores := checkpoint.scores)]
-    comparable = [
-        (checkpoint, scores["metrics"][RANKING_METRIC])
-        for checkpoint, scores in scored
-        if scores["protocols"] == scored[-1][1]["protocols"]
-    ]
-    return min(comparable, key=lambda pair: pair[1], default=None)
+    return next(iter(_best_by_protocol(checkpoints)), None)
+
+
+def _best_by_protocol(checkpoints: Sequence[Checkpoint]) -> list[tuple[Checkpoint, float]]:
+    """The latest protocol's comes first."""
+    scored = defaultdict(list)
+    for checkpoint in reversed(checkpoints):
+        if scores := checkpoint.scores:
+            score = scores["metrics"][RANKING_METRIC]
+            scored[fingerprint(scores["protocols"])].append((checkpoint, score))
+    return [min(reversed(pairs), key=lambda pair: pair[1]) for pairs in scored.values()]
 
 
 def expendable(
     checkpoints: Sequence[Checkpoint], newest: int, milestones: int, total_steps: int
 ) -> list[Checkpoint]:
-    """All but the newest, the best, and the first at or past each milestone.
+    """All but the newest, the best under each protocol, and the first at or past each milestone.
 
     A GAN can collapse with finite losses, and then the newest few are all useless.
     """
     kept = set(checkpoints[-newest:])
-    if winner := best(checkpoints):
-        kept.add(winner[0])
+    kept.update(winner for winner, _ in _best_by_protocol(checkpoints))
     for number in range(1, milestones + 1):
         kept.update([c for c in checkpoints if c.step * milestones >= number * total_steps][:1])
     return [checkpoint for checkpoint in checkpoints if checkpoint not in kept]

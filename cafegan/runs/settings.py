@@ -12,6 +12,7 @@ from cafegan.runs.stored import Description, find_model
 
 # Decided when a run first starts. They then hold, unless the user names another value.
 DECIDED_ONCE = ("precision", "compile", "micro_batches")
+DESCRIBES_A_RUN = {"data", "recipe", "size", "init", "start_from"}
 # A warm start can add these parts to a generator and leave its pictures as they were.
 ADDABLE = ("project_text", "text_in_stem", "fusion_attention", "up_attention")
 
@@ -24,16 +25,17 @@ def settings_for_run(chosen: Settings) -> Config:
     if chosen.get("start_from") and chosen.get("init"):
         raise UserError("--from takes a whole state, and --init only weights. Give one of them.")
     run = RunFolder(Path(chosen["run"]).expanduser() if chosen.get("run") else _new(chosen).run)
-    begun = run.checkpoints() or chosen.keys() <= {"run"}
-    if begun and run.exists() and run.config_file.exists():
+    stored = read_settings(run.config_file) if run.exists() and run.config_file.exists() else {}
+    # Until its first checkpoint, a command that describes a whole run replaces the one before.
+    if stored and (run.checkpoints() or not chosen.keys() & DESCRIBES_A_RUN):
         undecided = {name for name in DECIDED_ONCE if chosen.get(name) in (None, "auto")}
         changes = {name: chosen[name] for name in chosen if name not in undecided}
-        return validate(merge(read_settings(run.config_file), changes, {"run": run.path}))
+        return validate(merge(stored, changes, {"run": run.path}))
     if chosen.get("start_from"):
         parent = Checkpoint(Path(chosen["start_from"]).expanduser()).config
         inherited = flatten(parent.model_dump(exclude={"device", "workers", "init", *DECIDED_ONCE}))
         return validate(merge(inherited, chosen))
-    return _new(chosen)
+    return _new({"data": stored.get("data")} | chosen)
 
 
 def _new(chosen: Settings) -> Config:

@@ -35,7 +35,8 @@ class Goal(BaseModel, frozen=True):
         protocol = score.protocol
         content = (protocol.get("real") or {}).get("content")
         made = protocol["samples"], protocol["seed"], content, protocol.get("truncation", "auto")
-        return made == (self.samples, SCORING_SEED, self.scored_on, "auto")
+        wanted = self.samples, SCORING_SEED, self.scored_on, "auto"
+        return made == wanted and "crop_size" not in protocol
 
 
 class Manifest(BaseModel, frozen=True):

@@ -22,7 +22,7 @@ from cafegan.training.inputs import open_inputs
 
 # Length and data are checked against the checkpoints. How often FID is scored decides which
 # checkpoint a run stands for.
-MAY_CHANGE = (INCIDENTAL | {"steps", "epochs", "data"}) - {"eval_every"}
+MAY_CHANGE = (INCIDENTAL | {"steps", "epochs", "data", "micro_batches"}) - {"eval_every"}
 LONGEST_FOLDER_NAME = 100
 
 
