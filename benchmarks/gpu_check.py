@@ -117,38 +117,51 @@ def speed(figures: Figures, data: Path, out: Path) -> None:
     flop_per_sample = paper_pair("cafegan", 4, precision="bf16").product_flop_per_sample()
     figures["gflop_per_sample"] = flop_per_sample / 1e9
 
-    def measure(batch_size: int, precision: str, compiled: bool | None) -> Figures:
-        free_memory()
-        pair = paper_pair("cafegan", batch_size, precision=precision, compile=bool(compiled))
-        try:
-            if compiled is None:
-                torch.backends.cudnn.benchmark = True
-                seconds = median_seconds(lambda: pair.textbook.step(pair.inputs))
-            else:
-                step = accelerated(pair.product, Ranks(CUDA))
-                with tensor_float32(True):
-                    seconds = median_seconds(lambda: step(pair.batch))
-                    write_profile(lambda: step(pair.batch), out / "gpu-profile.txt")
-        except torch.OutOfMemoryError:
-            return {"samples_per_second": None}
-        peak_gb = torch.cuda.max_memory_reserved() / 1e9
-        return {"samples_per_second": batch_size / seconds, "peak_reserved_gb": peak_gb}
-
     for batch_size in (64, 32):
         row = figures[f"batch_{batch_size}"] = {}
-        row["textbook_fp16"] = measure(batch_size, "fp16", None)
-        row["eager_bf16"] = measure(batch_size, "bf16", False)
-        row["compiled_bf16"] = measure(batch_size, "bf16", True)
-        ours, theirs = (row[k]["samples_per_second"] for k in ("compiled_bf16", "textbook_fp16"))
+        row["product_bf16"] = time_step(
+            batch_size, "product", out / f"gpu-profile-{batch_size}.txt"
+        )
+        row["textbook_fp16"] = time_step(batch_size, "textbook")
+        ours, theirs = (side["samples_per_second"] for side in row.values())
         if ours and theirs:
             row |= {"ratio": ours / theirs, "share_of_peak": ours * flop_per_sample / peak}
+
+
+def compiled(figures: Figures, data: Path, out: Path) -> None:
+    """`cafegan` at batch 64 with --compile."""
+    figures |= time_step(64, "compiled", out / "gpu-profile-compiled.txt")
+
+
+def time_step(batch_size: int, side: str, profile: Path | None = None) -> Figures:
+    free_memory()
+    precision, started = "fp16" if side == "textbook" else "bf16", time.perf_counter()
+    pair = paper_pair("cafegan", batch_size, precision=precision, compile=side == "compiled")
+    try:
+        if profile is None:
+            torch.backends.cudnn.benchmark = True
+            seconds = median_seconds(lambda: pair.textbook.step(pair.inputs))
+        else:
+            step = accelerated(pair.product, Ranks(CUDA))
+            with tensor_float32(True):
+                seconds = median_seconds(lambda: step(pair.batch))
+                write_profile(lambda: step(pair.batch), profile)
+    except torch.OutOfMemoryError:
+        return {"samples_per_second": None}
+    figures = {
+        "samples_per_second": batch_size / seconds,
+        "peak_reserved_gb": torch.cuda.max_memory_reserved() / 1e9,
+        "seconds_with_warm_up": time.perf_counter() - started,
+    }
+    print(f"{side}, batch {batch_size}: {figures}", flush=True)  # In case a later one never ends.
+    return figures
 
 
 def default_run(figures: Figures, data: Path, out: Path) -> None:
     """The default `paper` run within an RTX 4090's memory; then resuming, sampling and scoring."""
     total = torch.cuda.get_device_properties(CUDA).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, RTX_4090_BUDGET / total))
-    flags = ["--compile", "true", "--sample-every", 60, "--eval-every", 60, "--eval-samples", 64]
+    flags = ["--sample-every", 60, "--eval-every", 60, "--eval-samples", 64]
     try:
         card = patch("cafegan.training.machine.memory_bytes", return_value=min(total, 24e9))
         with card, random_inception():
@@ -189,7 +202,7 @@ def learning(figures: Figures, data: Path, out: Path) -> None:
     """`tiny` learns the shapes' colours, even through a random CLIP."""
     started = time.perf_counter()
     flags = "--size", "tiny", "--config", PRESETS / "demo.yaml", "--sample-every", 0
-    run = train(data.parent / "tiny", data, *flags, "--steps", 4000, "--compile", "false")
+    run = train(data.parent / "tiny", data, *flags, "--steps", 4000)
     figures["seconds"] = time.perf_counter() - started
     figures["samples_per_second"] = run.log.rows()[-2]["samples_per_second"]
     prompts = [scene.caption for scene in SCENES]
@@ -199,12 +212,13 @@ def learning(figures: Figures, data: Path, out: Path) -> None:
     require(figures["right_colours"] >= 0.9, "the prompt's colours in 90% of pictures")
 
 
-CHECKS = {check.__name__: check for check in (half_precision, speed, default_run, learning)}
+USUAL = (half_precision, speed, default_run, learning)
+CHECKS = {check.__name__: check for check in (*USUAL, compiled)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=[c.__name__ for c in USUAL])
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

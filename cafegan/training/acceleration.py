@@ -15,7 +15,7 @@ STEPS_BEFORE_RECORDING = 3
 
 def accelerated(step: Step, ranks: Ranks) -> Callable[[Batch], Terms]:
     if step.config.compile and _can_compile(ranks.device):
-        say("Compiling the step. The first time takes a minute or two.")
+        say("Compiling the step. The first time takes some minutes.")
         torch._dynamo.config.suppress_errors = True  # A block that will not compile runs as it is.
         compile_step(step)
     if ranks.device.type != "cuda":

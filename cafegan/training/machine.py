@@ -1,7 +1,6 @@
 """The settings that were left to the machine. They are decided once and stored with the run."""
 
 import os
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +12,6 @@ from cafegan.models.networks import Networks
 from cafegan.ranks import Ranks
 from cafegan.training.step import autocast
 
-# Compiling takes about a minute, which shorter runs would not win back.
-FEWEST_STEPS_TO_COMPILE = 2000
 MOST_WORKERS = 8
 # Backward's own tensors come on top of the activations that the graphs keep.
 PEAK_PER_KEPT_BYTE = 1.4
@@ -25,16 +22,11 @@ RESERVED_BYTES = 3e9
 USABLE_MEMORY = {"cuda": 0.92, "mps": 0.5, "cpu": 0.5}
 
 
-def fit_to_machine(config: Config, networks: Networks, ranks: Ranks, total_steps: int) -> Config:
-    on_cuda = ranks.device.type == "cuda"
+def fit_to_machine(config: Config, networks: Networks, ranks: Ranks) -> Config:
     if config.precision == "auto":
         config = config.model_copy(update={"precision": _precision(config, ranks.device)})
-    chosen: dict[str, Any] = {}
-    if config.compile is None:
-        chosen["compile"] = on_cuda and total_steps >= FEWEST_STEPS_TO_COMPILE
-    if config.micro_batches is None:
-        chosen["micro_batches"] = _micro_batches(config, networks, ranks)
-    return config.model_copy(update=chosen)
+    parts = config.micro_batches or _micro_batches(config, networks, ranks)
+    return config.model_copy(update={"micro_batches": parts})
 
 
 def loader_workers(config: Config, device: torch.device) -> int:
