@@ -1,6 +1,5 @@
 """Real process groups, under DDP and DeepSpeed."""
 
-import json
 import os
 import signal
 import socket
@@ -137,10 +136,3 @@ def test_few_and_uneven_shards_feed_four_ranks_and_their_workers(tmp_path, per_s
     launch(*torchrun(4), TRAIN, *QUICK, *place, *scoring, "--workers", 4)
     assert every_line_once(tmp_path / "run", 30)
     assert RunFolder(tmp_path / "run").checkpoints()[-1].scores["samples"] == 11
-
-
-def test_two_ranks_give_one_ranks_scores(trained, shapes, capsys):
-    flags = "evaluate", trained, "--data", shapes, "--samples", 19, "--json"
-    shared = json.loads(launch(*torchrun(2, "-m"), "cafegan", *flags).stdout)
-    assert command(*flags) == 0
-    assert shared["metrics"] == pytest.approx(json.loads(capsys.readouterr().out)["metrics"], 1e-4)

@@ -84,7 +84,8 @@ def test_the_newest_the_best_and_the_milestones_are_kept(tmp_path):
     for step, fid, protocol in ((10, 1.0, "other"), (20, 5.0, "same"), (70, 9.0, "same")):
         saved[step // 10 - 1].write_scores({"metrics": {"fid-galip": fid}, "protocols": protocol})
     dropped = expendable(saved, newest=2, milestones=3, total_steps=100)
-    assert [c.step for c in saved if c not in dropped] == [20, 40, 70, 90, 100]
+    assert [c.step for c in saved if c not in dropped] == [10, 20, 40, 70, 90, 100]
+    assert best(saved) == (saved[1], 5.0)
 
 
 def test_a_fork_has_its_parents_state_and_its_own_settings(trained, tmp_path, capsys):
