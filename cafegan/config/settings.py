@@ -59,35 +59,38 @@ def read_settings(
 
     Those of `names` that are in `mappings` take keys of the user's own.
     """
-    try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     settings: Settings = {}
 
     def collect(node: yaml.Node | None, prefix: str) -> None:
-        for key, value, where in _entries(node, path):
+        for key, value, where in yaml_entries(node, path):
             name = prefix + key.lower().replace("-", "_")
             if name in settings:
                 raise UserError(f"'{name}' is set a second time{where}. Keep one of the two.")
             if name in mappings:
-                settings[name] = {k: _text(v, at) for k, v, at in _entries(value, path)}
+                settings[name] = {k: yaml_text(v, at) for k, v, at in yaml_entries(value, path)}
             elif name in names and isinstance(value, yaml.SequenceNode):
-                settings[name] = [_text(item, where) for item in value.value]
+                settings[name] = [yaml_text(item, where) for item in value.value]
             elif name in names:
-                settings[name] = _text(value, where)
+                settings[name] = yaml_text(value, where)
             elif any(known.startswith(name + ".") for known in names):
                 collect(value, name + ".")
             else:
                 raise unknown("setting", name, names, where)
 
-    collect(root, "")
+    collect(read_yaml(path), "")
     return settings
 
 
-def _entries(node: yaml.Node | None, path: Path) -> list[tuple[str, yaml.Node, str]]:
+def read_yaml(path: Path) -> yaml.Node | None:
+    try:
+        return yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def yaml_entries(node: yaml.Node | None, path: Path) -> list[tuple[str, yaml.Node, str]]:
     """A mapping's keys and values, and where each one is."""
     if node is None or _is_null(node):
         return []
@@ -101,7 +104,7 @@ def _is_null(node: yaml.Node) -> bool:
     return bool(node.tag == "tag:yaml.org,2002:null")
 
 
-def _text(node: yaml.Node, where: str) -> str | None:
+def yaml_text(node: yaml.Node, where: str) -> str | None:
     if not isinstance(node, yaml.ScalarNode):
         raise UserError(f"The setting{where} takes a plain value, or a list of plain values.")
     return None if _is_null(node) else str(node.value)

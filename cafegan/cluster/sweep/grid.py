@@ -11,7 +11,7 @@ import yaml
 
 from cafegan.config.metrics import DEFAULT_METRICS, METRICS
 from cafegan.config.resolve import PRESETS, preset_names
-from cafegan.config.settings import FIELDS, Settings, _entries, _text
+from cafegan.config.settings import FIELDS, Settings, read_yaml, yaml_entries, yaml_text
 from cafegan.errors import UserError, unknown
 from cafegan.reports.names import plain
 from cafegan.reports.rows import label
@@ -38,11 +38,7 @@ class Grid:
             path = PRESETS / "sweeps" / f"{given.lower()}.yaml"
         if not path.is_file():
             raise UserError(f"{given} is not a file. Give a YAML file, or {', '.join(tables)}.")
-        try:
-            root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        except yaml.YAMLError as error:
-            raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-        found = _gather(root, path, ("rows", "metrics"))
+        found = _gather(read_yaml(path), path, ("rows", "metrics"))
         named = _named_rows(found.pop("rows")[0], path) if "rows" in found else {}
         metrics = _metrics(*found.pop("metrics")) if "metrics" in found else DEFAULT_METRICS
         axes = _axes(found)
@@ -59,7 +55,7 @@ def _gather(
     """Each setting's node and place, by its dotted name."""
 
     def walk(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, yaml.Node, str]]:
-        for key, value, where in _entries(node, path):
+        for key, value, where in yaml_entries(node, path):
             name = prefix + key.lower().lstrip("-").replace("-", "_")
             if name in OURS:
                 raise UserError(f"A grid cannot set '{name}'{where}. Give {OURS[name]} instead.")
@@ -99,12 +95,12 @@ def _items(node: yaml.Node, where: str) -> list[yaml.Node]:
 
 def _value(node: yaml.Node, where: str) -> list[str | None] | str | None:
     if isinstance(node, yaml.SequenceNode):
-        return [_text(item, where) for item in node.value]
-    return _text(node, where)
+        return [yaml_text(item, where) for item in node.value]
+    return yaml_text(node, where)
 
 
 def _metrics(node: yaml.Node, where: str) -> tuple[str, ...]:
-    names = [str(_text(item, where)).lower() for item in _items(node, where)]
+    names = [str(yaml_text(item, where)).lower() for item in _items(node, where)]
     for name in set(names) - METRICS.keys():
         raise unknown("metric", name, METRICS, where)
     return tuple(names)
@@ -112,7 +108,7 @@ def _metrics(node: yaml.Node, where: str) -> tuple[str, ...]:
 
 def _named_rows(node: yaml.Node, path: Path) -> dict[str, Axes]:
     rows = {}
-    for name, value, where in _entries(node, path):
+    for name, value, where in yaml_entries(node, path):
         if plain(name) in rows:
             raise UserError(f"The row '{name}' is named a second time{where}. Rename one.")
         rows[plain(name)] = _axes(_gather(value, path))
