@@ -93,8 +93,9 @@ def _score(local_ranks: int, work: list[str]) -> None:
         attempt = Attempt(work, local_ranks or None)
         statuses = attempt.watch(stop, Config.model_fields["hang_seconds"].default)
     job_id = None if local_ranks else os.environ["SLURM_JOB_ID"]
-    # Slurm does not requeue a job that ends within a preemption's grace time.
-    if stop.signal == signal.SIGTERM and job_id and slurm.job_state(job_id) == "RUNNING":
+    # A preemption with a grace time terminates only the ranks, and a job that then ends is lost.
+    preempted = not stop and not attempt.hung and 128 + signal.SIGTERM in statuses
+    if preempted and job_id and slurm.job_state(job_id) == "RUNNING":
         slurm.requeue(job_id)
     elif stop:
         raise CafeganError("Scoring was stopped before its end. If time ran out, raise --time.")

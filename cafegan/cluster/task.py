@@ -40,7 +40,9 @@ def run_rank(words: list[str], stop: StopRequest) -> None:
         del os.environ["LOCAL_RANK"]
     if work[0] == "train":
         _train(Path(work[1]), local, stop)
-    elif not stop:
+    elif stop.signal:
+        sys.exit(128 + stop.signal)
+    else:
         # Scoring has nothing to save, so the new process leaves signals free to end it.
         os.execv(sys.executable, [sys.executable, "-u", "-P", "-m", "cafegan", *work])
 
