@@ -166,7 +166,7 @@ class EmaConfig(Section):
     ramp: PositiveFloat = 0.05
     """The half-life never exceeds this share of the samples seen."""
     calibration_samples: PositiveInt | None = None
-    """Captions on which the average's batch statistics are measured: 256 on CUDA, else 48."""
+    """Captions for the average's batch statistics: 256 on CUDA, 48 on MPS, 16 on a CPU."""
 
 
 class WandbConfig(Section):

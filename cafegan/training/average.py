@@ -13,6 +13,8 @@ from cafegan.models.calibration import calibrate
 from cafegan.models.generator import Generator
 
 CALIBRATION_BATCH = 16
+# A save waits for these, and a preempted job has only seconds in which to save.
+CALIBRATION_SAMPLES = {"cuda": 256, "mps": 48, "cpu": 16}
 
 
 def decay(config: EmaConfig, step: int, batch_size: int) -> float:
@@ -27,8 +29,7 @@ class Average:
         self.config = config
         self._weights: list[Tensor] = list(generator.parameters())
         device = self._weights[0].device
-        # A save waits for these, and a preempted job has only seconds in which to save.
-        wanted = config.ema.calibration_samples or (256 if device.type == "cuda" else 48)
+        wanted = config.ema.calibration_samples or CALIBRATION_SAMPLES[device.type]
         count = ceil(wanted / CALIBRATION_BATCH) * CALIBRATION_BATCH
         noise_width = config.model.generator.noise_width
         prompts = fixed_prompts(captions.index.caption_counts, count, noise_width, config.seed)
