@@ -48,7 +48,8 @@ def divide(photos: Sequence[Photo], test_share: float | None, seed: int) -> dict
     names = split_names([(photo.split or "").lower()] for photo in photos)
     if "test" not in names:
         held_out = _held_out(photos, TEST_SHARE if test_share is None else test_share, seed)
-        say(f"The source names no test split, so the seed {seed} chooses one.")
+        if held_out:
+            say(f"The source names no test split, so the seed {seed} chooses one.")
         names = ["test" if photo.revision in held_out else "train" for photo in photos]
     elif test_share is not None:
         raise UserError("The source has a test split of its own. Leave --test-share out.")
