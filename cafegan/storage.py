@@ -94,9 +94,13 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+def is_occupied(folder: Path) -> bool:
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
 def check_new(path: Path, folder: bool = False) -> None:
     """Before long work whose result goes to `path`. A `folder` may exist, if it is empty."""
-    if path.exists() and not (folder and path.is_dir() and not any(path.iterdir())):
+    if is_occupied(path) if folder else path.exists():
         raise UserError(f"{path} exists, and would be overwritten. Choose another path.")
     parent = next(parent for parent in path.resolve().parents if parent.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK)):

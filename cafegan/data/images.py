@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
 
-from cafegan.data.limits import MOST_ASPECT, MOST_PIXELS, PastLimitError, UnusableError
+from cafegan.data.limits import MOST_ASPECT, MOST_PIXELS, UnusableError
 
 STORED_SIDE, CROP_SIDE = 304, 256
 JPEG_QUALITY = 95
@@ -55,7 +55,7 @@ class View(NamedTuple):
 
 def decode(data: bytes, region: Box | None = None, least_side: int | None = None) -> Image.Image:
     """RGB and upright, as a viewer shows it. With `least_side`, a JPEG may come reduced."""
-    too_large = PastLimitError(f"past the limit of {MOST_PIXELS // 10**6} million pixels")
+    too_large = UnusableError(f"past the limit of {MOST_PIXELS // 10**6} million pixels")
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MOST_PIXELS:

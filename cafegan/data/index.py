@@ -47,7 +47,6 @@ class Index:
 
         If it cannot be decoded, the next sample that can stands in. Its number comes first.
         """
-        shard = self.split.shards[self.shard_of(sample)]
         for nth in range(MOST_BAD_IN_A_ROW):
             number = (sample + nth) % len(self)
             try:
@@ -58,6 +57,7 @@ class Index:
                     where = self.split.shards[self.shard_of(number)].name
                     name = self.record(number)["name"]
                     warn(f"Cannot use {name!r} in {where}: {cause}. The next sample replaces it.")
+        shard = self.split.shards[self.shard_of(sample)]
         raise UserError(f"{nth + 1} pictures in a row of {shard.name} are unusable. Replace it.")
 
     def record(self, sample: int) -> dict[str, Any]:

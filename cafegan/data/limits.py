@@ -13,10 +13,6 @@ class UnusableError(UserError):
     """A fault of one sample. Its text is the cause, by which such samples are counted."""
 
 
-class PastLimitError(UnusableError):
-    pass
-
-
 def check_bytes(size: int, most: int = MOST_BYTES) -> None:
     if size > most:
-        raise PastLimitError(f"past the limit of {most // 2**20} MiB")
+        raise UnusableError(f"past the limit of {most // 2**20} MiB")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from cafegan.data.limits import MOST_CAPTION_LETTERS, PastLimitError, UnusableError
+from cafegan.data.limits import MOST_CAPTION_LETTERS, UnusableError
 from cafegan.errors import UserError
 
 # Byte-order marks of files that were joined, control codes, and halves of cut-off emoji.
@@ -35,4 +35,4 @@ def check_captions(captions: tuple[str, ...]) -> None:
     if not captions:
         raise UnusableError("no caption")
     if max(map(len, captions)) > MOST_CAPTION_LETTERS:
-        raise PastLimitError(f"a caption past the limit of {MOST_CAPTION_LETTERS:,} characters")
+        raise UnusableError(f"a caption past the limit of {MOST_CAPTION_LETTERS:,} characters")

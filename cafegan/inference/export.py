@@ -9,7 +9,7 @@ from typing import Any
 from cafegan.errors import UserError
 from cafegan.runs.checkpoints import GENERATOR_FILE, Checkpoint
 from cafegan.runs.stored import EXPORT_MANIFEST, Description, StoredModel
-from cafegan.storage import atomic, write_manifest, write_text
+from cafegan.storage import atomic, is_occupied, write_manifest, write_text
 
 CARD = """\
 ---
@@ -59,7 +59,7 @@ def export(model: StoredModel, out: Path) -> None:
 @contextmanager
 def model_folder(out: Path, about: Description, scores: dict[str, Any] | None) -> Iterator[Path]:
     """A folder to write weights in. It becomes `out`, with a config and a card, or vanishes."""
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if is_occupied(out):
         raise UserError(f"{out} is not empty. Choose a new --out, or delete it first.")
     with atomic(out.resolve()) as folder:
         folder.mkdir()

@@ -117,7 +117,7 @@ def _photos(files: _Files, part: str, with_boxes: bool) -> list[Photo]:
 @contextmanager
 def _annotations(files: _Files, name: str) -> Iterator[Any]:
     try:
-        # Outlines are nine tenths of the file, and are dropped as they are parsed.
+        # Outlines are most of the file, and are dropped as they are parsed.
         yield json.loads(files.folder("annotations")[name](), object_hook=_without_outlines)
     except (ValueError, KeyError, TypeError, RecursionError, UnusableError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,7 +84,6 @@ def _candidates(header: Sequence[str], columns: Columns) -> dict[str, list[int]]
     return found
 
 
-@lru_cache(maxsize=16)
 def _positions(header: tuple[str, ...], columns: Columns, path: Path) -> dict[str, int]:
     found = _candidates(header, columns)
     for role, positions in found.items():

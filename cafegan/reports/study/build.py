@@ -15,7 +15,7 @@ from cafegan.reports.markup import render
 from cafegan.reports.names import plain, short_names
 from cafegan.reports.study.contenders import Contender
 from cafegan.reports.study.key import Item, Key
-from cafegan.storage import FORMAT_VERSIONS, atomic, write_text
+from cafegan.storage import FORMAT_VERSIONS, atomic, is_occupied, write_text
 
 PAGE_FILE = "study.html"
 LARGEST_SIDE = 512
@@ -40,7 +40,7 @@ def build(
     seed: int,
     trials: int | None,
 ) -> Key:
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if is_occupied(out):
         raise UserError(f"{out} is not empty, and a study's key cannot be remade. Choose another.")
     pictures = [_pictures(c, name, prompts) for c, name in zip(contenders, names, strict=True)]
     sides = {picture.width for own in pictures for picture in own}

@@ -12,9 +12,7 @@ from cafegan.data.limits import UnusableError
 from cafegan.data.sources.folder import list_pictures
 from cafegan.errors import UserError
 from cafegan.reports.names import plain
-from cafegan.runs.checkpoints import MANIFEST
-from cafegan.runs.folder import RunFolder
-from cafegan.runs.stored import EXPORT_MANIFEST, find_model
+from cafegan.runs.stored import find_model, is_model
 
 
 class Contender(Protocol):
@@ -61,7 +59,6 @@ class FolderContender:
 
 
 def open_contender(path: Path, seed: int, device: str) -> Contender:
-    marks = RunFolder(path).state_file, path / MANIFEST, path / EXPORT_MANIFEST
-    if path.is_dir() and not any(mark.is_file() for mark in marks):
+    if path.is_dir() and not is_model(path):
         return FolderContender(path)
     return ModelContender(path, seed, device)
