@@ -15,6 +15,10 @@ import pytest
 import requests
 from helpers import spawn, wait_until
 
+needs_minio = pytest.mark.skipif(
+    not shutil.which("minio"), reason="needs MinIO: micromamba install -c conda-forge minio-server"
+)
+
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -65,8 +69,6 @@ def http_server(folder, faults=(), ranges=True):
 @contextmanager
 def minio(folder):
     """A real S3 server, and the variables that lead boto3 to it and nowhere else."""
-    if not shutil.which("minio"):
-        pytest.skip("needs MinIO: micromamba install -c conda-forge minio-server")
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     settings = {

@@ -30,7 +30,7 @@ from helpers import (
     words,
 )
 from PIL import Image, ImageOps
-from servers import http_server, minio
+from servers import http_server, minio, needs_minio
 
 from benchmarks.pair import configure
 from cafegan.data import remote, shard_cache, streams
@@ -301,6 +301,7 @@ def test_a_token_in_a_url_reaches_no_page_and_no_message(shapes, tmp_path, capsy
     assert "s3cret" not in said + run.report_file.read_text()
 
 
+@needs_minio
 def test_s3_gives_the_weights_of_a_disk(
     shapes, trained, small_cache, tmp_path, capsys, monkeypatch
 ):
