@@ -157,6 +157,11 @@ def test_real_cub_splits_by_species(shared, tmp_path):
     assert [len(splits[name]) for name in ("train", "test")] == [8855, 2933]
     published = pickle.loads((metadata / "test/filenames.pickle").read_bytes())
     assert {name.removesuffix(".jpg") for name in splits["test"].values()} == set(published)
+    tuning = split_names(metadata / "CUB_200_2011", for_tuning=True)
+    assert tuning["train"] | tuning["test"] == splits["train"]
+    species = [{name.partition("/")[0] for name in part.values()} for part in tuning.values()]
+    assert [len(part) for part in species] == [109, 41]
+    assert species[0].isdisjoint(species[1])
     fifty = list_cub(shared("data/cub-50"), None, tmp_path)
     assert [len(photos) for photos in fifty.values()] == [1906, 983]
 

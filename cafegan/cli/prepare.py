@@ -15,6 +15,11 @@ def add_arguments(parser: Parser) -> None:
     cub = sources.add_parser("cub", help="CUB-200-2011, split by species")
     cub.add_argument("source", type=Path, help="CUB_200_2011.tgz, or the folder that holds it")
     cub.add_argument("--captions", type=Path, help="their folder or archive, if it is elsewhere")
+    cub.add_argument(
+        "--for-tuning",
+        action="store_true",
+        help="leave the test species out, and test on a quarter of the train species",
+    )
     coco = sources.add_parser("coco", help="COCO 2014 or 2017, with val as the test split")
     coco.add_argument("sources", nargs="+", type=Path, metavar="source", help="a folder, or zips")
     coco.add_argument("--year", type=int, choices=(2014, 2017), help="needed if both are there")
@@ -93,7 +98,7 @@ def _listed(arguments: Namespace, scratch: Path) -> tuple[str, Any]:
         year, splits = coco.list_coco(arguments.sources, arguments.year)
         kind = f"coco-{year}"
     else:
-        splits = cub.list_cub(arguments.source, arguments.captions, scratch)
+        splits = cub.list_cub(arguments.source, arguments.captions, scratch, arguments.for_tuning)
     return kind, {name: surveyed(photos) for name, photos in splits.items()}
 
 

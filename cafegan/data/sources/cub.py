@@ -25,7 +25,9 @@ CAPTION_FOLDERS = ("text", "text_c10", "birds/text", "cvpr2016_cub/text_c10", ""
 CAPTION_ARCHIVES = ("text.zip", "birds/text.zip", "birds.zip", "cvpr2016_cub.tar.gz")
 
 
-def list_cub(source: Path, captions: Path | None, scratch: Path) -> dict[str, list[Photo]]:
+def list_cub(
+    source: Path, captions: Path | None, scratch: Path, for_tuning: bool = False
+) -> dict[str, list[Photo]]:
     """Archives are unpacked into `scratch`, which must outlast the photos."""
     root = _first_with("images.txt", source / "CUB_200_2011", source)
     if root is None and (archive := _first_file(source, *(source / n for n in PHOTO_ARCHIVES))):
@@ -36,7 +38,7 @@ def list_cub(source: Path, captions: Path | None, scratch: Path) -> dict[str, li
             f"There is no CUB_200_2011/images.txt in {source}. "
             "Give CUB_200_2011.tgz, or the folder that holds it."
         )
-    splits = split_names(root)
+    splits = split_names(root, for_tuning)
     captions = _caption_folder(
         [captions] if captions else [root, source, source.resolve().parent], scratch
     )
@@ -47,11 +49,14 @@ def list_cub(source: Path, captions: Path | None, scratch: Path) -> dict[str, li
     }
 
 
-def split_names(root: Path) -> dict[str, dict[int, str]]:
+def split_names(root: Path, for_tuning: bool = False) -> dict[str, dict[int, str]]:
     """Each split's photo names, by their numbers in CUB's tables."""
     splits: dict[str, dict[int, str]] = {"train": {}, "test": {}}
     for number, (species, name) in sorted(_table(root / "images.txt", _species_and_name).items()):
-        splits["test" if species in TEST_SPECIES else "train"][number] = name
+        if not for_tuning:
+            splits["test" if species in TEST_SPECIES else "train"][number] = name
+        elif species not in TEST_SPECIES:
+            splits["test" if species % 4 == 0 else "train"][number] = name
     if not any(splits.values()):
         raise UserError(f"{root / 'images.txt'} lists no photos. Unpack CUB_200_2011.tgz again.")
     return splits
