@@ -1,7 +1,7 @@
 """The product's step and the textbook's, on the same weights and the same batch."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 from unittest.mock import patch
@@ -28,13 +28,18 @@ def configure(recipe: str, size: str, batch_size: int, **settings: Any) -> Confi
     return resolve({"recipe": recipe, "size": size, "batch_size": batch_size} | fixed | settings)
 
 
+def as_on_a_gpu() -> AbstractContextManager[Any]:
+    """Without oneDNN, the layers take the path that they take on a GPU."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+
+
 class Pair:
     """Each side is built when first used, with networks of its own."""
 
     def __init__(
         self, config: Config, device: torch.device = CPU, clip: Clip | None = None
     ) -> None:
-        self.config, self.device = config, device
+        self.config, self.device, self.dtype = config, device, torch.float32
         self.clip = clip or Clip(config.model.clip)
         count, side = config.batch_size, config.model.crop_size
         chance = torch.Generator().manual_seed(0)
@@ -50,6 +55,14 @@ class Pair:
         images = from_bytes(pixels).permute(0, 3, 1, 2).contiguous()
         self.inputs = Inputs(*(x.to(device) for x in (images, tower.tokenize(captions), noise)))
 
+    def to_float64(self) -> None:
+        """Before either side is used."""
+        self.dtype = torch.float64
+        self.batch, self.inputs = (
+            type(parts)(*(x.double() if x.is_floating_point() else x for x in parts))
+            for parts in (self.batch, self.inputs)
+        )
+
     def networks(self) -> Networks:
         """Weights as they are in mid-training: those that start at zero would hide whole paths."""
         networks = Networks.build(self.config.model, self.clip, self.config.seed, self.device)
@@ -58,6 +71,8 @@ class Pair:
             if not parameter.any():
                 spread = 0.3 if parameter.dim() == 1 else 0.3 / parameter.shape[-1] ** 0.5
                 parameter.data.copy_(spread * torch.randn(parameter.shape, generator=chance))
+        for network in vars(networks).values():
+            network.to(self.dtype)
         return networks
 
     @cached_property
@@ -66,7 +81,8 @@ class Pair:
 
     @cached_property
     def textbook(self) -> Textbook:
-        return Textbook(self.networks(), open_clip_model(self.clip).to(self.device), self.config)
+        clip = open_clip_model(self.clip).to(self.device, self.dtype)
+        return Textbook(self.networks(), clip, self.config)
 
     def product_gradients(self) -> dict[str, Tensor]:
         with recorded_gradients(self.product) as gradients:
@@ -76,7 +92,7 @@ class Pair:
     def product_flop_per_sample(self) -> float:
         # The counter's hooks, which only sort the total by module, break inside `vjp`.
         unhooked = patch("torch.utils.module_tracker.register_multi_grad_hook")
-        with unhooked, FlopCounterMode(display=False) as counter:
+        with unhooked, as_on_a_gpu(), FlopCounterMode(display=False) as counter:
             self.product(self.batch)
         return counter.get_total_flops() / self.config.batch_size
 

@@ -1,22 +1,20 @@
-"""The fast step against the textbook's, and the layers that make it fast."""
-
-from statistics import median
+"""The fast step against the textbook's."""
 
 import pytest
 import torch
-import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 
+from benchmarks.counts import count
 from benchmarks.pair import Pair, configure, relative_errors
 from benchmarks.textbook import open_clip_model
 from cafegan.config.resolve import preset_names
 from cafegan.config.schema import ClipConfig, EmaConfig
+from cafegan.data.loader import Batch
 from cafegan.models.calibration import calibrate
 from cafegan.models.clip import Clip
-from cafegan.models.layers import EnlargingConv
+from cafegan.ranks import Ranks
 from cafegan.training.acceleration import compile_step
 from cafegan.training.average import decay
+from cafegan.training.machine import fit_to_machine
 
 # Every loss is on, D hardly moves, and the last block is no doubling, as at the paper's size.
 WHOLE = {
@@ -33,18 +31,26 @@ def pair(recipe, **settings):
     return Pair(configure(recipe, "tiny", 4, **WHOLE | settings))
 
 
-@pytest.mark.parametrize("recipe", preset_names("recipe"))
-def test_each_gradient_is_the_textbooks(recipe):
-    both = pair(recipe)
+def gradient_errors(both):
     ours, theirs = both.product_gradients(), both.textbook_gradients()
     assert ours.keys() == theirs.keys()
-    errors = {
-        name: float((ours[name] - true).norm() / true.norm()) for name, true in theirs.items()
-    }
-    # Rounding can put one unit on the other side of its LeakyReLU's kink, and so move one block.
-    assert [name for name, error in errors.items() if not error < 2e-2] == []
-    assert median(errors.values()) < 1e-3
     assert all(gradient.any() for gradient in ours.values())
+    return {name: float((ours[name] - true).norm() / true.norm()) for name, true in theirs.items()}
+
+
+@pytest.mark.parametrize("recipe", preset_names("recipe"))
+def test_each_gradient_is_the_textbooks_in_float64(recipe):
+    both = pair(recipe)
+    both.to_float64()
+    assert {name: e for name, e in gradient_errors(both).items() if not e < 1e-4} == {}
+
+
+@pytest.mark.parametrize("recipe", ["galip", "cafegan", "dfgan", "dfgan-plus"])
+def test_each_gradient_is_the_textbooks_with_a_cpus_kernels(recipe):
+    # In float32, rounding puts about one unit in a million on the other side of its LeakyReLU's
+    # kink, which moves the gradients of all the layers before it.
+    errors = gradient_errors(pair(recipe))
+    assert {name: error for name, error in errors.items() if not error < 2e-2} == {}
 
 
 def test_the_generator_is_judged_by_the_updated_discriminator():
@@ -80,19 +86,31 @@ def test_the_compiled_step_has_no_graph_break_and_the_same_gradients(recipe):
     with torch._dynamo.error_on_graph_break(True):
         gradients = compiled.product_gradients()
     with torch.compiler.set_stance("fail_on_recompile"):
-        compiled.product(compiled.batch)
+        compiled.product(Batch(*(part.flip(0) for part in compiled.batch)))
     assert (
         max(relative_errors(gradients, pair(recipe, **small).product_gradients()).values()) < 1e-3
     )
 
 
-@given(side=st.integers(1, 20), factor=st.sampled_from([1, 1.75, 2]))
-def test_enlarging_convolution_is_upsampling_then_convolution(side, factor):
-    torch.manual_seed(side)
-    layer = EnlargingConv(3, 2, int(side * factor)).double()
-    x = torch.randn(2, 3, side, side, dtype=torch.float64)
-    direct = F.conv2d(F.interpolate(x, layer.side), layer.weight, layer.bias, padding=1)
-    torch.testing.assert_close(layer(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), direct)
+@pytest.mark.parametrize("recipe", ["galip", "cafegan", "dfgan", "dfgan-plus"])
+def test_the_step_reads_no_value_back_and_has_far_fewer_operators(recipe):
+    both = pair(recipe)
+    product, textbook = both.product, both.textbook
+    ours, theirs = count(lambda: product(both.batch)), count(lambda: textbook.step(both.inputs))
+    assert 0 < ours.operators < 0.7 * theirs.operators
+    with pytest.raises(RuntimeError, match="_local_scalar_dense"):
+        count(lambda: product(both.batch)["loss/d"].item())
+
+
+def test_only_a_long_run_on_cuda_compiles_unasked():
+    def compiles(device, steps, asked=None):
+        config = configure("cafegan", "tiny", 4, compile=asked)
+        return fit_to_machine(config, None, Ranks(torch.device(device)), steps).compile
+
+    assert compiles("cuda", 10_000) is True
+    assert compiles("cuda", 9_999) is compiles("cpu", 10**6) is False
+    assert compiles("cuda", 10**6, asked=False) is False
+    assert compiles("cpu", 1, asked=True) is True
 
 
 @torch.no_grad()

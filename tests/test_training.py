@@ -14,7 +14,9 @@ from helpers import (
     copy_of,
     every_line_once,
     final_bytes,
+    logged_steps,
     refusal,
+    spawn,
     train,
     words,
 )
@@ -192,3 +194,12 @@ def test_weights_that_cannot_be_downloaded_are_named(shapes, tmp_path):
     assert result.returncode == 2
     assert "Traceback" not in result.stderr
     assert "Could not download the weights" in result.stderr.splitlines()[-1]
+
+
+def test_a_run_with_no_compiler_says_so_once_and_goes_on(tmp_path, shapes):
+    flags = "--run", tmp_path / "run", "--data", shapes, *QUICK, "--steps", 2, "--compile"
+    broken = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    process = spawn(*CAFEGAN, "train", *flags, log=tmp_path / "log", env=os.environ | broken)
+    assert process.wait() == 0
+    assert (tmp_path / "log").read_text().count("torch.compile does not work here") == 1
+    assert logged_steps(tmp_path / "run") == [1, 2]

@@ -207,8 +207,8 @@ class Config(Section):
     """`auto` takes the first of the others that is present."""
     precision: Literal["auto", "float32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a CUDA GPU that has it, fp16 on an older one, and float32 elsewhere."""
-    compile: bool = False
-    """Compile the step with torch.compile, which takes minutes and is meant for CUDA."""
+    compile: bool | None = None
+    """Compile the step, which takes minutes. `none` does so on CUDA, for 10,000 steps or more."""
     backend: Literal["ddp", "deepspeed"] = "ddp"
     """How ranks share gradients."""
     zero_stage: Annotated[int, Field(ge=1, le=2)] = 2

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cafegan.models.layers import SLOPE, BatchNorm, BatchStatistics, Conv, EnlargingConv, enlarge
+from cafegan.models.recomputing import recomputed
 
 REDUCTION = 32
 
@@ -28,8 +29,16 @@ class Affines(nn.Module):
         return outputs[:, :, None, None].unbind()
 
 
-def _activated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return F.leaky_relu_((x * scale).add_(shift), SLOPE)
+def _activated(x: Tensor, *coefficients: Tensor) -> Tensor:
+    for scale, shift in zip(coefficients[::2], coefficients[1::2], strict=True):
+        # `addcmul` takes a pass less, and its backward pass two more.
+        x = (x * scale).add_(shift) if torch.is_grad_enabled() else shift.addcmul(x, scale)
+        x = F.leaky_relu_(x, SLOPE)
+    return x
+
+
+def _gated(x: Tensor, by_row: Tensor, by_column: Tensor) -> Tensor:
+    return x * by_row * by_column
 
 
 class Fuse(Affines):
@@ -39,8 +48,7 @@ class Fuse(Affines):
         super().__init__(condition_width, channels, hidden, count=2)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        scale0, shift0, scale1, shift1 = self.coefficients(condition)
-        return _activated(_activated(x, scale0, shift0), scale1, shift1)
+        return recomputed(_activated, x, *self.coefficients(condition))
 
 
 class NormalisedFuse(Affines):
@@ -52,8 +60,8 @@ class NormalisedFuse(Affines):
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         (scale, shift), (mean, reciprocal) = self.coefficients(condition), self.norm.measure(x)
-        scale = scale * reciprocal
-        return _activated(x, scale.to(x.dtype), (shift - mean * scale).to(x.dtype))
+        scale, shift = scale * reciprocal, shift - mean * scale * reciprocal
+        return recomputed(_activated, x, scale.to(x.dtype), shift.to(x.dtype))
 
 
 class CoordinateAttention(nn.Module):
@@ -69,12 +77,12 @@ class CoordinateAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         _, height, width, _ = x.shape
-        context = torch.cat([x.mean(dim=2), x.mean(dim=1)], dim=1)  # (1), (2), (3)
+        context = torch.cat([x.sum(dim=2) / width, x.sum(dim=1) / height], dim=1)  # (1), (2), (3)
         shared = F.hardswish(self.norm(self.squeeze(context)))  # (4)
         rows, columns = shared.split([height, width], dim=1)
         row_attention = torch.sigmoid(self.row_gate(rows))  # (5)
         column_attention = torch.sigmoid(self.column_gate(columns))  # (6)
-        return x * row_attention[:, :, None] * column_attention[:, None]  # (7)
+        return recomputed(_gated, x, row_attention[:, :, None], column_attention[:, None])  # (7)
 
 
 def _attention(channels: int, wanted: bool) -> nn.Module:

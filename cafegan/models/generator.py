@@ -5,13 +5,14 @@ from math import ceil
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cafegan.config.schema import GeneratorConfig
 from cafegan.errors import UserError
 from cafegan.models.blocks import FusionBlock, NormalisedUpBlock, UpBlock
 from cafegan.models.clip import VisionTower
-from cafegan.models.layers import Conv, leaky_relu
+from cafegan.models.layers import SLOPE, Conv
 
 ADAPTER_GAIN = 0.1
 
@@ -54,7 +55,7 @@ class Generator(nn.Module):
         x = x.unflatten(1, (-1, self.grid, self.grid)).permute(0, 2, 3, 1).contiguous()
         for block in (*self.fusion, *filter(None, [self.adapter]), *self.up):
             x = block(x, condition)
-        return self.bound(self.to_rgb(leaky_relu(x)))
+        return self.bound(self.to_rgb(F.leaky_relu_(x, SLOPE)))
 
     def copy(self) -> Self:
         """An independent generator that shares only the frozen ViT."""

@@ -10,6 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cafegan.models import cpu
+from cafegan.models.cpu import winograd
+from cafegan.models.cpu.enlarging import enlarge_and_convolve
+from cafegan.models.recomputing import recomputed
+
 SLOPE = 0.2
 # Below this input side, a plain convolution of the enlarged map is the faster one.
 SMALLEST_TRANSPOSED = 16
@@ -46,6 +51,9 @@ class Conv(nn.Conv2d):
         self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
+        keeps_size = self.kernel_size == (3, 3) and self.padding == self.stride == (1, 1)
+        if keeps_size and cpu.suits(x) and winograd.pays(x, self.weight):
+            return winograd.Convolution.apply(x, self.weight, self.bias)
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
@@ -57,6 +65,8 @@ class EnlargingConv(Conv):
         self.side = side
 
     def forward(self, x: Tensor) -> Tensor:
+        if cpu.suits(x) and self.side >= 1.5 * x.shape[1]:
+            return enlarge_and_convolve(x, self.weight, self.bias, self.side)
         if self.side != 2 * x.shape[1] or x.shape[1] < SMALLEST_TRANSPOSED:
             return super().forward(enlarge(x, self.side))
         # After doubling, neighbouring taps read the same pixel. Summing their weights gives a
@@ -70,6 +80,15 @@ class EnlargingConv(Conv):
 
 def unpooled(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variance
+
+
+def _channel_means(x: Tensor, dtype: torch.dtype) -> Tensor:
+    # `mean` would divide the gradient after spreading it over the map, which is a pass more.
+    return x.sum(dim=tuple(range(x.dim() - 1)), dtype=dtype) * (x.shape[-1] / x.numel())
+
+
+def _squared_distance(x: Tensor, mean: Tensor) -> Tensor:
+    return (x - mean).square()
 
 
 class BatchStatistics(nn.Module):
@@ -92,9 +111,10 @@ class BatchStatistics(nn.Module):
         """Each channel's mean, and the reciprocal of its deviation."""
         mean, variance = self.mean, self.variance
         if self.training:
-            rows = x.to(mean.dtype).flatten(0, -2)
-            mean = rows.mean(dim=0)  # `var_mean` down a column is several times slower on a CPU.
-            mean, variance = self.pool(mean, (rows - mean.detach()).square().mean(dim=0))
+            # `var_mean` down a column is several times slower on a CPU.
+            mean = _channel_means(x, mean.dtype)
+            squares = recomputed(_squared_distance, x, mean.detach()[(None,) * (x.dim() - 1)])
+            mean, variance = self.pool(mean, _channel_means(squares, mean.dtype))
         return mean, torch.rsqrt(variance + 1e-5)
 
 

@@ -22,5 +22,5 @@ def resized(images: Tensor, side: int, mode: str = "bicubic", antialias: bool = 
     """Squares of `side`. Antialiased, the result is Pillow's."""
     if images.shape[1:3] == (side, side):
         return images
-    planes = images.permute(0, 3, 1, 2).float()
+    planes = images.permute(0, 3, 1, 2).to(torch.promote_types(images.dtype, torch.float32))
     return F.interpolate(planes, side, mode=mode, antialias=antialias).permute(0, 2, 3, 1)

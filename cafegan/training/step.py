@@ -11,6 +11,7 @@ from cafegan.data.loader import Batch
 from cafegan.models.layers import batch_norms
 from cafegan.models.networks import Networks
 from cafegan.models.pixels import from_bytes
+from cafegan.models.transformer import round_frozen_weights
 from cafegan.ranks import Ranks, pool_over_ranks
 from cafegan.training import losses
 from cafegan.training.backends import make_learner
@@ -25,6 +26,8 @@ class Step:
         if ranks.count > 1:
             for norm in batch_norms(networks.generator):
                 norm.pool = pool_over_ranks
+        if half := HALF_PRECISIONS.get(config.precision):
+            round_frozen_weights(networks.vit, half)
         self.g = make_learner(networks.generator, config.optim.lr_g, config, ranks)
         self.d = make_learner(networks.discriminator, config.optim.lr_d, config, ranks)
         # Attributes, so that `compile_step` can replace them.
@@ -74,7 +77,7 @@ class Step:
 
     def _real(self, part: Batch) -> tuple[Tensor, ...]:
         # The penalty is taken at what D reads, so no gradient needs to pass through CLIP.
-        return self.networks.perceive(from_bytes(part.pixels))[0]
+        return self.networks.perceive(from_bytes(part.pixels).to(part.text.dtype))[0]
 
     def _fake(self, part: Batch) -> Generated:
         embed = torch.is_grad_enabled() and self.config.loss.similarity_weight > 0

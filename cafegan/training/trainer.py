@@ -80,7 +80,7 @@ def _train(
         return Outcome(steps.start, finished=False)
 
     asked = config
-    config = ranks.on_main(lambda: fit_to_machine(asked, networks, ranks))
+    config = ranks.on_main(lambda: fit_to_machine(asked, networks, ranks, total))
     # The average has networks of its own, so that compiling the trained ones leaves it alone.
     averaged = Networks.build(config.model, setup.clip, config.seed, ranks.device).generator
     average = Average(averaged, config, captions)

@@ -1,0 +1,48 @@
+"""Two ranks of one core each, against one rank of one core, on the same global batch."""
+
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.multiprocessing
+
+from benchmarks.figures import Figure, Figures, ratio, seconds
+from benchmarks.pair import Pair, configure
+from cafegan.allocator import keep_freed_memory
+from cafegan.ranks import Ranks
+from cafegan.training.step import Step
+
+RANKS, WARM_UPS = 2, 2
+
+
+def time_ranks(name: str, size: str, batch_size: int, rounds: int) -> Figures:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    torch.multiprocessing.spawn(_rank, (port, size, batch_size, rounds, results), RANKS)
+    alone, together = zip(*results.get(), strict=True)
+    return {
+        name: ratio(alone, together),
+        f"{name}, seconds of one rank": Figure.of(*alone),
+        f"{name}, seconds of two": Figure.of(*together),
+    }
+
+
+def _rank(rank: int, port: int, size: str, batch_size: int, rounds: int, results) -> None:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": RANKS, "LOCAL_WORLD_SIZE": RANKS}
+    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    ranks = Ranks.join("cpu", timedelta(hours=1))
+    pair = Pair(configure("cafegan", size, batch_size))
+    shared, own = Step(pair.networks(), pair.config, ranks), pair.batch.split(RANKS)[rank]
+    times = []
+    for _ in range(WARM_UPS + rounds):
+        alone = seconds(lambda: pair.product(pair.batch)) if ranks.is_main else 0
+        ranks.any(True)
+        times.append((alone, seconds(lambda: (shared(own), ranks.any(True)))))
+    if ranks.is_main:
+        results.put(times[WARM_UPS:])
+    ranks.leave()

@@ -1,0 +1,69 @@
+"""Elementwise functions of large maps, which keep only their inputs for the backward pass."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from math import ceil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A piece and its intermediate results stay in a CPU's cache, so extra passes cost little.
+ELEMENTS_IN_A_PIECE = 2**20
+
+Function = Callable[..., Tensor]
+Piece = tuple[slice, slice]
+
+
+def recomputed(function: Function, x: Tensor, *others: Tensor) -> Tensor:
+    """`function(x, *others)`, where `others` have x's dimensions or broadcast along them."""
+    if x.numel() <= ELEMENTS_IN_A_PIECE or torch.compiler.is_compiling():
+        return function(x, *others)  # The compiler fuses and recomputes by itself.
+    return _Recomputed.apply(function, x, *others)
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Function, *inputs: Tensor) -> Tensor:
+        ctx.function, ctx.pieces = function, list(_pieces(inputs[0]))
+        ctx.save_for_backward(*inputs)
+        result = None
+        for piece in ctx.pieces:
+            part = function(*(_cut(x, piece) for x in inputs))
+            result = _placed(part, result, piece, inputs[0])
+        assert result is not None
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, *others = ctx.saved_tensors
+        of_x, of_others = None, [torch.zeros_like(other) for other in others]
+        for piece in ctx.pieces:
+            with torch.enable_grad():
+                inputs = [_cut(whole, piece).detach().requires_grad_() for whole in (x, *others)]
+                first, *rest = torch.autograd.grad(ctx.function(*inputs), inputs, gradient[piece])
+            of_x = _placed(first, of_x, piece, x)
+            for total, part in zip(of_others, rest, strict=True):
+                _cut(total, piece).add_(part)
+        return None, of_x, *of_others
+
+
+def _pieces(x: Tensor) -> Iterator[Piece]:
+    """Runs of samples, or of one sample's rows. A GPU takes the map whole."""
+    most = ELEMENTS_IN_A_PIECE if x.device.type == "cpu" else x.numel()
+    samples, rows = max(1, most // x[0].numel()), ceil(x.shape[1] / ceil(x[0].numel() / most))
+    for sample, row in product(range(0, len(x), samples), range(0, x.shape[1], rows)):
+        yield slice(sample, sample + samples), slice(row, row + rows)
+
+
+def _cut(x: Tensor, piece: Piece) -> Tensor:
+    return x[tuple(cut if x.shape[n] > 1 else slice(None) for n, cut in enumerate(piece))]
+
+
+def _placed(part: Tensor, whole: Tensor | None, piece: Piece, like: Tensor) -> Tensor:
+    if part.shape == like.shape:
+        return part
+    whole = part.new_empty(like.shape) if whole is None else whole
+    whole[piece] = part
+    return whole
