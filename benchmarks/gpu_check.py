@@ -110,7 +110,7 @@ def half_precision(figures: Figures, data: Path, out: Path) -> None:
 
 
 def speed(figures: Figures, data: Path, out: Path) -> None:
-    """`cafegan` as it trains by default, beside the textbook under fp16."""
+    """`cafegan` as a short run trains, beside the textbook under fp16."""
     square = torch.randn(8192, 8192, device=CUDA, dtype=torch.bfloat16)
     peak = 2 * 8192**3 / median_seconds(lambda: square @ square)
     figures["measured_peak_tflops"] = peak / 1e12
@@ -129,7 +129,7 @@ def speed(figures: Figures, data: Path, out: Path) -> None:
 
 
 def compiled(figures: Figures, data: Path, out: Path) -> None:
-    """`cafegan` at batch 64 with --compile."""
+    """`cafegan` at batch 64, compiled as in a long run."""
     figures |= time_step(64, "compiled", out / "gpu-profile-compiled.txt")
 
 
@@ -142,7 +142,7 @@ def time_step(batch_size: int, side: str, profile: Path | None = None) -> Figure
             torch.backends.cudnn.benchmark = True
             seconds = median_seconds(lambda: pair.textbook.step(pair.inputs))
         else:
-            step = accelerated(pair.product, Ranks(CUDA))
+            step = accelerated(pair.product, Ranks(CUDA), 0)
             with tensor_float32(True):
                 seconds = median_seconds(lambda: step(pair.batch))
                 write_profile(lambda: step(pair.batch), profile)

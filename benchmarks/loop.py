@@ -55,6 +55,7 @@ def time_loop(name: str, size: str, batch_size: int, steps: int) -> Figures:
         data, run = Path(folder) / "data", Path(folder) / "run"
         flags = ["--size", size, "--batch-size", batch_size, "--steps", WARM_UPS + steps + 3]
         flags += ["--data", data, "--run", run, "--eval-every", 0, "--wandb.mode", "offline"]
+        flags += ["--log-every", 1]  # Twenty times the default, so that every step shows its cost.
         for call in (["prepare", "shapes", "--out", data], ["train", *flags, "--device", "cpu"]):
             if command(list(map(str, call))):
                 raise SystemExit(1)

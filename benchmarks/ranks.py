@@ -1,4 +1,4 @@
-"""Two ranks of one core each, against one rank of one core, on the same global batch."""
+"""Two ranks of one core each, against one rank of one core."""
 
 import os
 import socket
@@ -10,10 +10,11 @@ import torch.multiprocessing
 from benchmarks.figures import Figure, Figures, ratio, seconds
 from benchmarks.pair import Pair, configure
 from cafegan.allocator import keep_freed_memory
+from cafegan.data.loader import Batch
 from cafegan.ranks import Ranks
 from cafegan.training.step import Step
 
-RANKS, WARM_UPS = 2, 2
+RANKS, WARM_UPS = 2, 1
 
 
 def time_ranks(name: str, size: str, batch_size: int, rounds: int) -> Figures:
@@ -21,11 +22,12 @@ def time_ranks(name: str, size: str, batch_size: int, rounds: int) -> Figures:
         port = probe.getsockname()[1]
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     torch.multiprocessing.spawn(_rank, (port, size, batch_size, rounds, results), RANKS)
-    alone, together = zip(*results.get(), strict=True)
+    alone, each, split = zip(*results.get(), strict=True)
     return {
-        name: ratio(alone, together),
+        # Each rank takes as many samples as the one rank does.
+        name: ratio([RANKS * taken for taken in alone], each),
+        f"{name}, sharing the one rank's batch": ratio(alone, split),
         f"{name}, seconds of one rank": Figure.of(*alone),
-        f"{name}, seconds of two": Figure.of(*together),
     }
 
 
@@ -37,12 +39,16 @@ def _rank(rank: int, port: int, size: str, batch_size: int, rounds: int, results
     keep_freed_memory()
     ranks = Ranks.join("cpu", timedelta(hours=1))
     pair = Pair(configure("cafegan", size, batch_size))
-    shared, own = Step(pair.networks(), pair.config, ranks), pair.batch.split(RANKS)[rank]
+    shared, half = Step(pair.networks(), pair.config, ranks), pair.batch.split(RANKS)[rank]
+
+    def together(batch: Batch) -> float:
+        ranks.any(True)
+        return seconds(lambda: (shared(batch), ranks.any(True)))
+
     times = []
     for _ in range(WARM_UPS + rounds):
         alone = seconds(lambda: pair.product(pair.batch)) if ranks.is_main else 0
-        ranks.any(True)
-        times.append((alone, seconds(lambda: (shared(own), ranks.any(True)))))
+        times.append((alone, together(pair.batch), together(half)))
     if ranks.is_main:
         results.put(times[WARM_UPS:])
     ranks.leave()

@@ -58,10 +58,13 @@ def test_winograd_can_be_differentiated_twice_as_the_penalty_does():
     assert_same(slope(winograd.Convolution.apply), slope(convolved), [x, weight / 6, bias])
 
 
-@pytest.mark.parametrize(("side", "channels", "uses"), [(16, 64, 1), (16, 32, 0), (3, 64, 0)])
-def test_a_layer_takes_winograd_only_where_it_pays(side, channels, uses):
+@pytest.mark.parametrize(
+    ("shape", "uses"),
+    [((16, 16, 64), 1), ((16, 16, 32), 0), ((3, 3, 64), 0), ((16, 20, 64), 0), ((260, 260, 64), 0)],
+)
+def test_a_layer_takes_winograd_only_where_it_fits_and_pays(shape, uses):
     with patch.object(winograd.Convolution, "apply") as convolution:
-        Conv(channels, channels, 3)(torch.zeros(2, side, side, channels))
+        Conv(shape[-1], shape[-1], 3)(torch.zeros(1, *shape))
     assert convolution.call_count == uses
 
 
@@ -102,6 +105,6 @@ def test_recomputing_in_pieces_changes_no_value(samples, side, piece):
         return (x * by_sample + shared).sin() * by_row * by_column
 
     shapes = [(samples, *sides, 3) for sides in ((side, side), (1, 1), (side, 1), (1, side))]
-    with patch.object(recomputing, "ELEMENTS_IN_A_PIECE", piece):
+    with patch.multiple(recomputing, CPU_PIECE=piece, LARGEST_PLAIN_SAMPLE=0):
         inputs = drawn(*shapes, (1, 1, 1, 3))
         assert_same(lambda *inputs: recomputing.recomputed(function, *inputs), function, inputs)

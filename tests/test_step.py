@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from functorch.compile import nop
+from torch._dynamo.backends.common import aot_autograd
 
 from benchmarks.counts import count
 from benchmarks.pair import Pair, configure, relative_errors
@@ -11,10 +13,8 @@ from cafegan.config.schema import ClipConfig, EmaConfig
 from cafegan.data.loader import Batch
 from cafegan.models.calibration import calibrate
 from cafegan.models.clip import Clip
-from cafegan.ranks import Ranks
-from cafegan.training.acceleration import compile_step
+from cafegan.training.acceleration import compile_step, forgive_compilers, should_compile
 from cafegan.training.average import decay
-from cafegan.training.machine import fit_to_machine
 
 # Every loss is on, D hardly moves, and the last block is no doubling, as at the paper's size.
 WHOLE = {
@@ -103,14 +103,27 @@ def test_the_step_reads_no_value_back_and_has_far_fewer_operators(recipe):
 
 
 def test_only_a_long_run_on_cuda_compiles_unasked():
-    def compiles(device, steps, asked=None):
-        config = configure("cafegan", "tiny", 4, compile=asked)
-        return fit_to_machine(config, None, Ranks(torch.device(device)), steps).compile
+    cuda, cpu = torch.device("cuda"), torch.device("cpu")
+    assert should_compile(None, cuda, 10_000)
+    assert not should_compile(None, cuda, 9_999)
+    assert not should_compile(None, cpu, 10**6)
+    assert not should_compile(False, cuda, 10**6)
+    assert should_compile(True, cpu, 1)
 
-    assert compiles("cuda", 10_000) is True
-    assert compiles("cuda", 9_999) is compiles("cpu", 10**6) is False
-    assert compiles("cuda", 10**6, asked=False) is False
-    assert compiles("cpu", 1, asked=True) is True
+
+def test_a_backward_pass_that_will_not_compile_runs_as_it_is():
+    def refuse(*_):
+        raise RuntimeError("no kernel")
+
+    backend = aot_autograd(fw_compiler=nop, bw_compiler=refuse)
+    x = torch.zeros(3, requires_grad=True)
+    with (
+        torch._dynamo.config.patch(suppress_errors=False),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=False),
+    ):
+        forgive_compilers()
+        torch.compile(lambda x: x.sin().sum(), backend=backend)(x).backward()
+    assert x.grad.tolist() == [1, 1, 1]
 
 
 @torch.no_grad()

@@ -208,7 +208,7 @@ class Config(Section):
     precision: Literal["auto", "float32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a CUDA GPU that has it, fp16 on an older one, and float32 elsewhere."""
     compile: bool | None = None
-    """Compile the step, which takes minutes. `none` does so on CUDA, for 10,000 steps or more."""
+    """Compile the step, which takes minutes. `none` does so on CUDA, with 10,000 steps to go."""
     backend: Literal["ddp", "deepspeed"] = "ddp"
     """How ranks share gradients."""
     zero_stage: Annotated[int, Field(ge=1, le=2)] = 2

@@ -4,7 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cafegan.models.layers import SLOPE, BatchNorm, BatchStatistics, Conv, EnlargingConv, enlarge
+from cafegan.models.layers import (
+    SLOPE,
+    BatchNorm,
+    BatchStatistics,
+    Conv,
+    EnlargingConv,
+    enlarge,
+    mean_over,
+)
 from cafegan.models.recomputing import recomputed
 
 REDUCTION = 32
@@ -77,7 +85,7 @@ class CoordinateAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         _, height, width, _ = x.shape
-        context = torch.cat([x.sum(dim=2) / width, x.sum(dim=1) / height], dim=1)  # (1), (2), (3)
+        context = torch.cat([mean_over(x, 2), mean_over(x, 1)], dim=1)  # (1), (2), (3)
         shared = F.hardswish(self.norm(self.squeeze(context)))  # (4)
         rows, columns = shared.split([height, width], dim=1)
         row_attention = torch.sigmoid(self.row_gate(rows))  # (5)

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cafegan.models import cpu
-from cafegan.models.cpu import winograd
-from cafegan.models.cpu.enlarging import enlarge_and_convolve
+from cafegan.models.cpu import enlarging, winograd
 from cafegan.models.recomputing import recomputed
 
 SLOPE = 0.2
@@ -24,6 +23,12 @@ Pool = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def leaky_relu(x: Tensor) -> Tensor:
     return F.leaky_relu(x, SLOPE)
+
+
+def mean_over(x: Tensor, *dims: int) -> Tensor:
+    """In float32 or better. `mean` would divide its gradient after spreading it over the map."""
+    total = x.sum(dim=dims, dtype=torch.promote_types(x.dtype, torch.float32))
+    return total * (total.numel() / x.numel())
 
 
 def enlarge(x: Tensor, side: int) -> Tensor:
@@ -65,8 +70,8 @@ class EnlargingConv(Conv):
         self.side = side
 
     def forward(self, x: Tensor) -> Tensor:
-        if cpu.suits(x) and self.side >= 1.5 * x.shape[1]:
-            return enlarge_and_convolve(x, self.weight, self.bias, self.side)
+        if cpu.suits(x) and enlarging.pays(x, self.side):
+            return enlarging.convolve(x, self.weight, self.bias, self.side)
         if self.side != 2 * x.shape[1] or x.shape[1] < SMALLEST_TRANSPOSED:
             return super().forward(enlarge(x, self.side))
         # After doubling, neighbouring taps read the same pixel. Summing their weights gives a
@@ -80,11 +85,6 @@ class EnlargingConv(Conv):
 
 def unpooled(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variance
-
-
-def _channel_means(x: Tensor, dtype: torch.dtype) -> Tensor:
-    # `mean` would divide the gradient after spreading it over the map, which is a pass more.
-    return x.sum(dim=tuple(range(x.dim() - 1)), dtype=dtype) * (x.shape[-1] / x.numel())
 
 
 def _squared_distance(x: Tensor, mean: Tensor) -> Tensor:
@@ -112,9 +112,10 @@ class BatchStatistics(nn.Module):
         mean, variance = self.mean, self.variance
         if self.training:
             # `var_mean` down a column is several times slower on a CPU.
-            mean = _channel_means(x, mean.dtype)
-            squares = recomputed(_squared_distance, x, mean.detach()[(None,) * (x.dim() - 1)])
-            mean, variance = self.pool(mean, _channel_means(squares, mean.dtype))
+            pixels = range(x.dim() - 1)
+            mean = mean_over(x, *pixels)
+            squares = recomputed(_squared_distance, x, mean.detach()[(None,) * len(pixels)])
+            mean, variance = self.pool(mean, mean_over(squares, *pixels))
         return mean, torch.rsqrt(variance + 1e-5)
 
 

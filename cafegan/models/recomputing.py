@@ -8,8 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# A piece and its intermediate results stay in a CPU's cache, so extra passes cost little.
-ELEMENTS_IN_A_PIECE = 2**20
+from cafegan.models import cpu
+
+LARGEST_PLAIN_SAMPLE = 2**16
+# On a CPU, a piece and its intermediate results stay in the cache, so extra passes cost little.
+# On a GPU, pieces only bound the memory of those results.
+CPU_PIECE, GPU_PIECE = 2**20, 2**26
 
 Function = Callable[..., Tensor]
 Piece = tuple[slice, slice]
@@ -17,7 +21,7 @@ Piece = tuple[slice, slice]
 
 def recomputed(function: Function, x: Tensor, *others: Tensor) -> Tensor:
     """`function(x, *others)`, where `others` have x's dimensions or broadcast along them."""
-    if x.numel() <= ELEMENTS_IN_A_PIECE or torch.compiler.is_compiling():
+    if x[0].numel() <= LARGEST_PLAIN_SAMPLE or torch.compiler.is_compiling():
         return function(x, *others)  # The compiler fuses and recomputes by itself.
     return _Recomputed.apply(function, x, *others)
 
@@ -50,8 +54,8 @@ class _Recomputed(torch.autograd.Function):
 
 
 def _pieces(x: Tensor) -> Iterator[Piece]:
-    """Runs of samples, or of one sample's rows. A GPU takes the map whole."""
-    most = ELEMENTS_IN_A_PIECE if x.device.type == "cpu" else x.numel()
+    """Runs of samples, or of one sample's rows."""
+    most = CPU_PIECE if cpu.suits(x) else GPU_PIECE
     samples, rows = max(1, most // x[0].numel()), ceil(x.shape[1] / ceil(x[0].numel() / most))
     for sample, row in product(range(0, len(x), samples), range(0, x.shape[1], rows)):
         yield slice(sample, sample + samples), slice(row, row + rows)

@@ -11,7 +11,7 @@ from cafegan.runs.folder import RunFolder
 from cafegan.runs.stored import Description, find_model
 
 # Decided when a run first starts. They then hold, unless the user names another value.
-DECIDED_ONCE = ("precision", "micro_batches", "compile")
+DECIDED_ONCE = ("precision", "micro_batches")
 DESCRIBES_A_RUN = {"data", "recipe", "size", "init", "start_from"}
 # A warm start can add these parts to a generator and leave its pictures as they were.
 ADDABLE = ("project_text", "text_in_stem", "fusion_attention", "up_attention")
@@ -33,7 +33,9 @@ def settings_for_run(chosen: Settings) -> Config:
         return validate(merge(stored, changes, {"run": run.path}))
     if chosen.get("start_from"):
         parent = Checkpoint(Path(chosen["start_from"]).expanduser()).config
-        inherited = flatten(parent.model_dump(exclude={"device", "workers", "init", *DECIDED_ONCE}))
+        inherited = flatten(
+            parent.model_dump(exclude={"device", "workers", "compile", "init", *DECIDED_ONCE})
+        )
         return validate(merge(inherited, chosen))
     return _new({"data": stored.get("data")} | chosen)
 

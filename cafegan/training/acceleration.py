@@ -11,12 +11,13 @@ from cafegan.training.losses import Terms
 from cafegan.training.step import Step
 
 STEPS_BEFORE_RECORDING = 3
+FEWEST_STEPS_TO_COMPILE = 10_000
 
 
-def accelerated(step: Step, ranks: Ranks) -> Callable[[Batch], Terms]:
-    if step.config.compile and _can_compile(ranks.device):
-        say("Compiling the step. The first time takes some minutes.")
-        torch._dynamo.config.suppress_errors = True  # A block that will not compile runs as it is.
+def accelerated(step: Step, ranks: Ranks, steps_left: int) -> Callable[[Batch], Terms]:
+    if should_compile(step.config.compile, ranks.device, steps_left) and _can_compile(ranks.device):
+        say("Compiling the step. The first time takes some minutes; --compile false skips it.")
+        forgive_compilers()
         compile_step(step)
     if ranks.device.type != "cuda":
         return step
@@ -24,6 +25,17 @@ def accelerated(step: Step, ranks: Ranks) -> Callable[[Batch], Terms]:
     # Ranks exchange messages within a step, and fp16's loss scalers keep state on the CPU.
     records = ranks.count == 1 and step.config.backend == "ddp" and step.config.precision != "fp16"
     return Replay(step) if records else step
+
+
+def should_compile(asked: bool | None, device: torch.device, steps_left: int) -> bool:
+    pays = device.type == "cuda" and steps_left >= FEWEST_STEPS_TO_COMPILE
+    return pays if asked is None else asked
+
+
+def forgive_compilers() -> None:
+    """A block that will not compile, in either direction, runs as it is."""
+    torch._dynamo.config.suppress_errors = True
+    torch._functorch.config.force_non_lazy_backward_lowering = True
 
 
 def compile_step(step: Step, backend: str = "inductor") -> None:

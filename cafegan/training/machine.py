@@ -13,7 +13,6 @@ from cafegan.ranks import Ranks
 from cafegan.training.step import autocast
 
 MOST_WORKERS = 8
-FEWEST_STEPS_TO_COMPILE = 10_000
 # Backward's own tensors come on top of the activations that the graphs keep.
 PEAK_PER_KEPT_BYTE = 1.4
 # Weight, gradient, two moments, and the average with its copies.
@@ -23,12 +22,9 @@ RESERVED_BYTES = 3e9
 USABLE_MEMORY = {"cuda": 0.92, "mps": 0.5, "cpu": 0.5}
 
 
-def fit_to_machine(config: Config, networks: Networks, ranks: Ranks, steps: int) -> Config:
+def fit_to_machine(config: Config, networks: Networks, ranks: Ranks) -> Config:
     if config.precision == "auto":
         config = config.model_copy(update={"precision": _precision(config, ranks.device)})
-    if config.compile is None:
-        pays = ranks.device.type == "cuda" and steps >= FEWEST_STEPS_TO_COMPILE
-        config = config.model_copy(update={"compile": pays})
     parts = config.micro_batches or _micro_batches(config, networks, ranks)
     return config.model_copy(update={"micro_batches": parts})
 

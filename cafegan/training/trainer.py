@@ -80,7 +80,7 @@ def _train(
         return Outcome(steps.start, finished=False)
 
     asked = config
-    config = ranks.on_main(lambda: fit_to_machine(asked, networks, ranks, total))
+    config = ranks.on_main(lambda: fit_to_machine(asked, networks, ranks))
     # The average has networks of its own, so that compiling the trained ones leaves it alone.
     averaged = Networks.build(config.model, setup.clip, config.seed, ranks.device).generator
     average = Average(averaged, config, captions)
@@ -100,7 +100,7 @@ def _train(
     review = Review(config, total, passes, setup.encoder, shown_on, inputs.scored, tracker)
     batches = Batches(captions, config, ranks.index, ranks.count)
     stream = batches.stream(steps, loader_workers(config, ranks.device), ranks.device)
-    train_on = accelerated(step, ranks)
+    train_on = accelerated(step, ranks, len(steps))
     held.enter_context(tracker.finishing())  # After the outcome is on disk: it can take a while.
     with bar("Training", total, steps.start) as shown:
         sizes = config.batch_size, inputs.train.samples

@@ -6,12 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cafegan.models.cpu.mixing import Mix, Mixing
+from cafegan.models.cpu.mixing import Mix, Mixing, fits
 
 PIXELS_AT_ONCE = 4096
 
 
-def enlarge_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, side: int) -> Tensor:
+def pays(x: Tensor, side: int) -> bool:
+    return fits(x, side) and side >= 1.5 * x.shape[1]
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, side: int) -> Tensor:
     """Each pixel meets the nine taps once, and each output sums the nine products that it needs."""
     outputs, inputs = weight.shape[:2]
     taps = weight.permute(2, 3, 0, 1).reshape(9 * outputs, inputs, 1, 1)

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 
 def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`weight` is packed at its first use, and must never change."""
     if weight not in _PACKED:
         _PACKED[weight] = _Packed(weight.detach())
     return _Product.apply(x, _PACKED[weight], bias)

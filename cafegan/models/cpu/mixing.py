@@ -8,6 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# The tables grow with the pixels, and take 100 MB at this side.
+LARGEST_SIDE = 256
+
+
+def fits(x: Tensor, side: int) -> bool:
+    return x.shape[1] == x.shape[2] and side <= LARGEST_SIDE
+
 
 @dataclass(frozen=True)
 class Mixing:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cafegan.models.cpu.mixing import Mixing
+from cafegan.models.cpu.mixing import Mixing, fits
 
 TILE, TERMS, TILES_AT_ONCE = 4, 36, 512
 # With fewer channels, the mixing costs as much as the products save.
@@ -34,7 +34,7 @@ OUT = [[1, 0, 0, 0], [1, 1, 1, 1], [1, -1, 1, -1], [1, 2, 4, 8], [1, -2, 4, -8],
 def pays(x: Tensor, weight: Tensor) -> bool:
     """The weights grow fourfold, so enough tiles must share them."""
     tiles, channels = len(x) * (x.shape[1] // TILE) ** 2, weight.shape[:2]
-    return min(channels) >= FEWEST_CHANNELS and 4 * tiles >= max(channels)
+    return fits(x, x.shape[1]) and min(channels) >= FEWEST_CHANNELS and 4 * tiles >= max(channels)
 
 
 class Convolution(torch.autograd.Function):
