@@ -20,7 +20,7 @@ def fits(x: Tensor, side: int) -> bool:
 class Mixing:
     """A sparse matrix for each sample, which mixes rows of channels.
 
-    `embedding_bag` applies it in one pass, three times as fast as `torch.sparse`.
+    `embedding_bag` applies it in one pass, over twice as fast as `torch.sparse`.
     """
 
     rows: Tensor
