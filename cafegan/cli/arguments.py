@@ -8,6 +8,8 @@ from typing import Any, NoReturn, get_args, get_origin
 
 from pydantic_core import PydanticUndefined
 
+from cafegan.config.hub import absolute_location
+from cafegan.config.metrics import REPLACEABLE_WEIGHTS
 from cafegan.config.resolve import merge
 from cafegan.config.settings import FIELDS, Settings, flag, read_settings
 from cafegan.errors import UserError, unknown
@@ -64,6 +66,26 @@ def add_truncation(parser: Parser) -> None:
         default="auto",
         metavar="X",
         help="noise of X times a normal cut off at ±2, or `none` [the model's own]",
+    )
+
+
+def add_weights(parser: Parser) -> None:
+    names = ", ".join(REPLACEABLE_WEIGHTS)
+
+    def replacement(text: str) -> tuple[str, str]:
+        name, _, source = text.partition("=")
+        if name.lower() not in REPLACEABLE_WEIGHTS or not source:
+            raise argparse.ArgumentTypeError(f"give NAME=SOURCE, for {names}")
+        return name.lower(), absolute_location(source)
+
+    parser.add_argument(
+        "--weights",
+        nargs="+",
+        action="extend",
+        type=replacement,
+        default=[],
+        metavar="NAME=SOURCE",
+        help=f"your own copy of a metric's network: {names}",
     )
 
 

@@ -1,15 +1,15 @@
 """Score a model, or a folder of pictures, against a dataset's test split."""
 
 import json
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from cafegan.cli.arguments import Parser, add_device, add_truncation, at_least
+from cafegan.cli.arguments import Parser, add_device, add_truncation, add_weights, at_least
 from cafegan.config.evaluation import EvaluationRequest
-from cafegan.config.metrics import DEFAULT_METRICS, FRECHET_METRICS, METRICS, REPLACEABLE_WEIGHTS
+from cafegan.config.metrics import DEFAULT_METRICS, FRECHET_METRICS, METRICS
 from cafegan.storage import check_new, write_text
 
 
@@ -46,15 +46,7 @@ def add_request(parser: Parser) -> None:
         choices=FRECHET_METRICS,
         help="how the .npz was made, if it does not say",
     )
-    parser.add_argument(
-        "--weights",
-        nargs="+",
-        action="extend",
-        type=_replacement,
-        default=[],
-        metavar="NAME=SOURCE",
-        help=f"your own copy of a network: {', '.join(REPLACEABLE_WEIGHTS)}",
-    )
+    add_weights(parser)
     parser.add_argument("--batch-size", type=at_least(1), help="pictures at once on each rank")
     parser.add_argument("--save-statistics", type=Path, metavar="FILE", help="write the real .npz")
     parser.add_argument("--save-pictures", type=Path, metavar="DIR", help="write PNGs and captions")
@@ -90,10 +82,3 @@ def show(result: dict[str, Any], as_json: bool) -> None:
 def summary(result: dict[str, Any]) -> str:
     figures = [f"{name}: {x:.{METRICS[name].decimals}f}" for name, x in result["metrics"].items()]
     return "\n".join([*figures, f"{result['samples']:,} samples.", *result["notes"]])
-
-
-def _replacement(text: str) -> tuple[str, str]:
-    name, _, source = text.partition("=")
-    if name.lower() not in REPLACEABLE_WEIGHTS or not source:
-        raise ArgumentTypeError(f"give NAME=SOURCE, for {', '.join(REPLACEABLE_WEIGHTS)}")
-    return name.lower(), source

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cafegan.cli.arguments import Parser, add_settings, at_least, chosen_settings
+from cafegan.cli.arguments import Parser, add_settings, add_weights, at_least, chosen_settings
 from cafegan.cli.submit import add_job, job_flags
 from cafegan.cluster.request import Request
 from cafegan.config.metrics import METRICS
@@ -23,8 +23,12 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--metrics", nargs="+", type=str.lower, choices=METRICS, metavar="NAME", help="[the grid's]"
     )
+    add_weights(parser)
     parser.add_argument(
-        "--at-once", type=at_least(1), metavar="N", help="the most runs that Slurm has going"
+        "--at-once",
+        type=at_least(1),
+        metavar="N",
+        help="the most runs that go at one time [on Slurm all, and with --local 1]",
     )
     add_job(parser)
     add_settings(parser)
@@ -39,7 +43,8 @@ def run(arguments: Namespace) -> None:
     grid, out = Grid.read(arguments.grid), arguments.out.expanduser().resolve()
     flags, metrics = job_flags(arguments), arguments.metrics or grid.metrics
     local = arguments.local or not (flags or arguments.cluster or arguments.at_once)
-    plan = Plan.of(grid, chosen_settings(arguments), arguments.seeds, metrics, out)
+    chosen, weights = chosen_settings(arguments), dict(arguments.weights)
+    plan = Plan.of(grid, chosen, arguments.seeds, metrics, out, weights)
     launch = Launch(plan, Request.gather(arguments.cluster, flags), local, arguments.dry_run)
     total, waiting, live = len(plan.sweep.all_runs()), len(launch.jobs), len(launch.live)
     say(
@@ -54,7 +59,7 @@ def run(arguments: Namespace) -> None:
         return
 
     if local:
-        launch.run_here()
+        launch.run_here(arguments.at_once or 1)
     else:
         launch.queue(arguments.at_once)
         if arguments.wait:

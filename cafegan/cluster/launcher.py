@@ -60,10 +60,13 @@ class Launcher(ABC):
             job_id = script.queue(self.request, self.lines, self.log)
             self.record.begin(slurm_id=job_id, log=str(self.log))
 
-    def start_here(self) -> "subprocess.Popen[bytes]":
+    def start_here(self, threads: int | None = None) -> "subprocess.Popen[bytes]":
+        """`threads` is for each rank, where other jobs share the machine."""
+        share = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         with self.log.open("a") as log:
             process = subprocess.Popen(
                 ["bash", str(self.script_file)],
+                env=share | dict(os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -75,7 +75,7 @@ class Submission(Launcher):
                 run.write_config(self.config)
             yield
 
-    def check(self, metrics: Sequence[str] = ()) -> Inputs:
+    def check(self, metrics: Sequence[str] = (), weights: dict[str, str] | None = None) -> Inputs:
         """Compute nodes often have no network, and their time is dear."""
         inputs = open_inputs(self.config, self.request.ranks)
 
@@ -90,7 +90,7 @@ class Submission(Launcher):
         begun = self.record.run.newest_intact_checkpoint() or parent
         checked = replace(inputs, scored=inputs.scored or bool(metrics))
         Setup.load(config, checked, Origin.read(begun, starting_model(config, begun)), cpu)
-        judges = Judges(cpu)
+        judges = Judges(cpu, weights)
         for metric in metrics:
             judges.of(metric)
         return inputs

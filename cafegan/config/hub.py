@@ -13,8 +13,8 @@ def is_hub_name(model: object) -> bool:
     return match is not None and not Path(match[1]).exists()
 
 
-def _absolute(model: object) -> str:
+def absolute_location(model: object) -> str:
     return str(model if is_hub_name(model) else Path(str(model)).expanduser().resolve())
 
 
-ModelLocation = Annotated[str, BeforeValidator(_absolute)]
+ModelLocation = Annotated[str, BeforeValidator(absolute_location)]

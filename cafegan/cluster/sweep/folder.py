@@ -42,10 +42,16 @@ class Goal(BaseModel, frozen=True):
 class Manifest(BaseModel, frozen=True):
     name: str
     metrics: list[str]
+    weights: dict[str, str | None] = {}
+    """The source of each replaceable network that scores it. None is the published one."""
     seeds: list[int]
     rows: list[Goal]
     settings: dict[str, dict[str, Any]]
     """What each row's folder was asked to train, including rows that have since left the grid."""
+
+    @property
+    def own_weights(self) -> dict[str, str]:
+        return {name: source for name, source in self.weights.items() if source}
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class Sweep:
         data = config.eval_data or config.data or run.shapes_folder
         flags = {"data": data, "samples": goal.samples, "seed": SCORING_SEED}
         words = [f"--{name}={value}" for name, value in (flags | {"device": config.device}).items()]
+        words += [f"--weights={name}={at}" for name, at in self.manifest.own_weights.items()]
         return ["evaluate", str(run.path), *words, "--metrics", *metrics]
 
     def write_results(self) -> tuple[Sheet, list[Entry]]:

@@ -1,9 +1,8 @@
-"""Running what a sweep still lacks: here, one run after another, or as one Slurm array."""
+"""Running what a sweep still lacks: on this machine, or as one Slurm array."""
 
 import shlex
-import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,14 +12,13 @@ from cafegan.cluster import script
 from cafegan.cluster.launcher import next_job_folder, require_slurm
 from cafegan.cluster.record import JobRecord
 from cafegan.cluster.request import Request
-from cafegan.cluster.status import status_of
 from cafegan.cluster.submit import Submission
 from cafegan.cluster.sweep.folder import Goal
 from cafegan.cluster.sweep.plan import Plan, in_row, manifest_in
-from cafegan.console import bar, say, track
+from cafegan.cluster.sweep.turns import take_turns
+from cafegan.console import say, track
 from cafegan.errors import UserError
 from cafegan.runs.folder import RunFolder
-from cafegan.signals import StopRequest, stop_on_signals
 from cafegan.storage import write_text
 from cafegan.training.inputs import Inputs
 
@@ -65,7 +63,7 @@ class Launch:
         for record in track([*self.live, *(job.record for _, job in self.jobs)], "Runs ended"):
             record.wait()
 
-    def run_here(self) -> None:
+    def run_here(self, at_once: int) -> None:
         with self._checked() as inputs:
             for goal, job in self.jobs:
                 with job.prepared(inputs[goal]):
@@ -73,19 +71,15 @@ class Launch:
             for record in self.live:
                 say(f"Waiting for the live job of {record.run.path}.")
                 record.wait()
-            with stop_on_signals() as stop:
-                stop.work_to_save = True
-                for number, (goal, job) in enumerate(self.jobs, start=1):
-                    if not stop and not job.record.live_state():
-                        _follow(job, goal, f"Run {number} of {len(self.jobs)}", stop)
+            take_turns(self.jobs, at_once)
 
     @contextmanager
     def _checked(self) -> Iterator[dict[Goal, Inputs]]:
         """Check every row, and only then become the folder's one writer."""
-        inputs, folder = {}, self.sweep.path
+        inputs, folder, manifest = {}, self.sweep.path, self.sweep.manifest
         for goal, job in track(list(dict(self.jobs).items()), "Checking the rows"):
             with in_row(goal.label):
-                inputs[goal] = job.check(self.sweep.manifest.metrics)
+                inputs[goal] = job.check(manifest.metrics, manifest.own_weights)
         busy = UserError(f"Another `sweep` is at work in {folder}. Wait for it, or stop it.")
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as held:
@@ -111,20 +105,3 @@ class Launch:
         request, tasks = jobs[0].request, f"0-{len(jobs) - 1}" + (f"%{at_once}" if at_once else "")
         as_array = request.model_copy(update={"sbatch": request.sbatch | {"array": tasks}})
         return as_array, lines, self.folder / "array.log"
-
-
-def _follow(job: Submission, goal: Goal, title: str, stop: StopRequest) -> None:
-    say(f"{title}: {goal.label}, seed {job.config.seed}")
-    process, told = job.start_here(), False
-    with bar(title, goal.steps) as shown:
-        while process.poll() is None:
-            if stop and not told:
-                say("Saving the run, and stopping.")
-                process.terminate()
-                told = True
-            status = status_of(job.config.run)
-            shown.update(status.step, status.state)
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout=1)
-    if (status := status_of(job.config.run)).state == "failed" and not stop:
-        say(str(status))

@@ -10,6 +10,7 @@ from typing import Self
 from cafegan.cluster.record import JobRecord
 from cafegan.cluster.sweep.folder import MANIFEST, Goal, Manifest, Sweep, run_in
 from cafegan.cluster.sweep.grid import Grid
+from cafegan.config.metrics import METRICS
 from cafegan.config.resolve import merge
 from cafegan.config.schema import Config
 from cafegan.config.settings import Settings, flag, flatten
@@ -36,7 +37,13 @@ class Plan:
 
     @classmethod
     def of(
-        cls, grid: Grid, chosen: Settings, seeds: int, metrics: Sequence[str], out: Path
+        cls,
+        grid: Grid,
+        chosen: Settings,
+        seeds: int,
+        metrics: Sequence[str],
+        out: Path,
+        weights: dict[str, str] | None = None,
     ) -> Self:
         """Reads the data's manifests and the sweep's folder, and writes nothing."""
         earlier = manifest_in(out)
@@ -51,6 +58,7 @@ class Plan:
         manifest = Manifest(
             name=grid.name,
             metrics=list(dict.fromkeys(metrics)),
+            weights=_weights(metrics, weights or {}, earlier, out),
             seeds=list(range(first, first + seeds)),
             rows=goals,
             settings=before | {folder: _lasting(config) for folder, config in configs.items()},
@@ -90,6 +98,21 @@ def manifest_in(out: Path) -> Manifest | None:
     if out.exists() and (out.is_file() or any(not p.name.startswith(".") for p in out.iterdir())):
         raise UserError(f"{out} holds other files, and is no sweep. Choose a new or empty --out.")
     return None
+
+
+def _weights(
+    metrics: Sequence[str], given: dict[str, str], earlier: Manifest | None, out: Path
+) -> dict[str, str | None]:
+    """A network that has scored a run stays, or the table would compare unlike figures."""
+    used = {name: given.get(name) for metric in metrics if (name := METRICS[metric].replaceable)}
+    kept = earlier.weights if earlier and any(out.glob("runs/*/*/evaluations/*.json")) else {}
+    for name in given.keys() & kept.keys():
+        if given[name] != kept[name]:
+            raise UserError(
+                f"The sweep is scored with {kept[name] or 'the published weights'} for {name}. "
+                "Leave --weights out, or choose another --out."
+            )
+    return used | kept
 
 
 def _configs(grid: Grid, chosen: Settings, out: Path) -> dict[str, Config]:
