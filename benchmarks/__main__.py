@@ -17,14 +17,19 @@ from benchmarks.saving import time_saving
 from benchmarks.steps import time_step
 
 OUT = Path(__file__).parent / "out"
-RECIPES = ("galip", "cafegan", "dfgan", "dfgan-plus")
-PARTS = ("step", "batch", "size", "counts", "draw", "cold", "loop", "ranks", "breakdown", "saving")
+RECIPES = ("galip", "cafegan", "cafegan-plus", "dfgan", "dfgan-plus")
+STEP_SHAPES = {
+    "step": ("paper", 8),
+    "batch": ("paper", 4),
+    "size": ("small", 8),
+    "tiny": ("tiny", 16),
+}
+PARTS = (*STEP_SHAPES, "counts", "draw", "cold", "loop", "ranks", "breakdown", "saving")
 
 
 def measure(part: str, recipes: list[str], rounds: int) -> Iterator[Figures]:
-    shapes = {"step": ("paper", 8), "batch": ("paper", 4), "size": ("small", 8)}
-    if part in shapes:
-        size, batch = shapes[part]
+    if part in STEP_SHAPES:
+        size, batch = STEP_SHAPES[part]
         suffix = "" if part == "step" else f"/{size}-{batch}"
         yield from (time_step(f"step/{r}{suffix}", r, size, batch, rounds) for r in recipes)
     elif part == "counts":

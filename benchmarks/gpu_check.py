@@ -50,6 +50,7 @@ def random_clip(recipe: str) -> Clip:
 
 
 def paper_pair(recipe: str, batch_size: int, **settings: Any) -> Pair:
+    settings["model.clip.pretrained"] = RANDOM
     return Pair(configure(recipe, "paper", batch_size, **settings), CUDA, random_clip(recipe))
 
 

@@ -51,9 +51,12 @@ class Pair:
         captions = [f"a small bird with {n} white spots on its black wings" for n in range(count)]
         tower = self.clip.text()
         text = tower.encode(captions)
-        self.batch = Batch(pixels, text, text.roll(-1, dims=0), noise).to(device)
+        shifts = torch.rand(count, 2, generator=chance)
+        self.batch = Batch(pixels, text, text.roll(-1, dims=0), noise, shifts).to(device)
         images = from_bytes(pixels).permute(0, 3, 1, 2).contiguous()
-        self.inputs = Inputs(*(x.to(device) for x in (images, tower.tokenize(captions), noise)))
+        self._centred_on = from_bytes(self.batch.pixels), self.batch.text
+        inputs = images, tower.tokenize(captions), noise, shifts
+        self.inputs = Inputs(*(x.to(device) for x in inputs))
 
     def to_float64(self) -> None:
         """Before either side is used."""
@@ -62,6 +65,9 @@ class Pair:
             type(parts)(*(x.double() if x.is_floating_point() else x for x in parts))
             for parts in (self.batch, self.inputs)
         )
+        # float32's rounding of the text is enough to put a unit on the other side of its kink.
+        text = self.textbook.clip.encode_text(self.inputs.tokens)
+        self.batch = self.batch._replace(text=text, mismatched_text=text.roll(-1, dims=0))
 
     def networks(self) -> Networks:
         """Weights as they are in mid-training: those that start at zero would hide whole paths."""
@@ -71,6 +77,7 @@ class Pair:
             if not parameter.any():
                 spread = 0.3 if parameter.dim() == 1 else 0.3 / parameter.shape[-1] ** 0.5
                 parameter.data.copy_(spread * torch.randn(parameter.shape, generator=chance))
+        networks.centre_on(*self._centred_on)
         for network in vars(networks).values():
             network.to(self.dtype)
         return networks

@@ -6,16 +6,20 @@ encoded at each step, each affine MLP on its own, and maps enlarged before anyth
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import open_clip
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import Tensor, nn
 
 from cafegan.config.schema import Config
-from cafegan.models.clip import Clip
+from cafegan.models.centring import centrings
+from cafegan.models.clip import RANDOM, Clip
 from cafegan.models.networks import Networks
+from cafegan.models.resnet import resnet_weights
 
 
 class Inputs(NamedTuple):
@@ -23,6 +27,7 @@ class Inputs(NamedTuple):
     """(batch, 3, height, width) in [-1, 1]."""
     tokens: Tensor
     noise: Tensor
+    shifts: Tensor
 
 
 def mlps_in(name: str) -> int:
@@ -34,6 +39,7 @@ class Weights:
 
     def __init__(self, network: nn.Module) -> None:
         self.shapes = {name: p.shape for name, p in network.named_parameters()}
+        self.statistics = centrings(network)
         self.pieces = {
             name: [
                 piece.clone(memory_format=torch.contiguous_format).requires_grad_()
@@ -54,6 +60,10 @@ class Weights:
     def gradients(self) -> dict[str, Tensor]:
         return {name: torch.cat([p.grad for p in pieces]) for name, pieces in self.pieces.items()}
 
+    def centre(self, name: str, x: Tensor) -> Tensor:
+        mean = self.statistics[f"{name}.mean"].view(-1, *[1] * (x.dim() - 2))
+        return (x - mean) / self.statistics[f"{name}.deviation"]
+
     def linear(self, name: str, x: Tensor) -> Tensor:
         return F.linear(x, self[f"{name}.weight"], self.get(f"{name}.bias"))
 
@@ -70,6 +80,10 @@ def leaky(x: Tensor) -> Tensor:
     return F.leaky_relu(x, 0.2, inplace=True)
 
 
+def bicubic(x: Tensor, side: int) -> Tensor:
+    return x if x.shape[-1] == side else F.interpolate(x, side, mode="bicubic", antialias=True)
+
+
 def open_clip_model(clip: Clip) -> nn.Module:
     """open_clip's own model, with the same weights."""
     shape = clip.layout["vision_cfg"] | {"image_size": clip.config.image_size}
@@ -80,12 +94,26 @@ def open_clip_model(clip: Clip) -> nn.Module:
     return model.eval().requires_grad_(False)
 
 
+def folded_resnet(config: Config) -> nn.Module:
+    """Folding rounds the weights, and that alone would change which pixel wins a max-pool."""
+    net = torchvision.models.resnet18().eval()
+    net.load_state_dict(resnet_weights(config.model.clip.pretrained != RANDOM))
+    for unit in list(net.modules()):
+        for (first, conv), (second, norm) in pairwise(list(unit.named_children())):
+            if isinstance(norm, nn.BatchNorm2d):
+                setattr(unit, first, nn.utils.fuse_conv_bn_eval(conv, norm))
+                setattr(unit, second, nn.Identity())
+    return net.requires_grad_(False)
+
+
 class Textbook:
     def __init__(self, networks: Networks, clip_model: nn.Module, config: Config) -> None:
         self.config, self.clip = config, clip_model
         self.g, self.d = Weights(networks.generator), Weights(networks.discriminator)
-        self.on_pixels = config.model.discriminator.reads == "pixels"
+        self.reads = config.model.discriminator.reads
         self.device = self.g.all()[0].device
+        if self.reads == "resnet":
+            self.resnet = folded_resnet(config).to(self.device, self.g.all()[0].dtype)
         betas = config.optim.beta1, config.optim.beta2
         self.adam_g = torch.optim.Adam(self.g.all(), config.optim.lr_g, betas)
         self.adam_d = torch.optim.Adam(self.d.all(), config.optim.lr_d, betas)
@@ -103,28 +131,34 @@ class Textbook:
             with torch.no_grad():
                 text = self.clip.encode_text(inputs.tokens).to(inputs.noise.dtype)
             text.requires_grad_()
-            real = self.perceive(inputs.images.clone().requires_grad_())
+            real = self.perceive(self.shift(inputs.images.clone().requires_grad_(), inputs.shifts))
             real_scales = self.features(real)
-            on_real = self.logit(real_scales[-1], text)
-            on_mismatch = self.logit(real_scales[-1], text.detach().roll(-1, dims=0))
-            images = self.generate(inputs.noise, text)
-            needs_clip = loss.similarity_weight or not self.on_pixels
-            fake, fake_embedding = self.see(images) if needs_clip else (None, None)
-            fake = images if self.on_pixels else fake
-            fake_scales = self.features(fake.detach())
-            on_fake = self.logit(fake_scales[-1], text)
+            on_real = self.logits(real_scales[-1], text)
+            on_mismatch = self.logits(real_scales[-1], text.detach().roll(-1, dims=0))
+            drawn = text.detach()[torch.arange(len(text)) // 2 * 2] if loss.energy_weight else text
+            images = self.generate(inputs.noise, drawn)
+            shown = self.shift(images, inputs.shifts)
+            needs_clip = loss.similarity_weight or self.reads == "clip"
+            fake, fake_embedding = self.see(shown) if needs_clip else (None, None)
+            fake = fake if self.reads == "clip" else self.perceive(shown)
+            fake_scales = self.features([level.detach() for level in fake])
+            on_fake = self.logits(fake_scales[-1], drawn)
 
-        gradients = torch.autograd.grad(on_real.sum(), (real, text), create_graph=True)
-        gradients = [gradient.flatten(1).to(text.dtype) for gradient in gradients]
-        if loss.penalty_norm == "sum":
-            norm = gradients[0].norm(dim=1) + gradients[1].norm(dim=1)
+        loss_d = F.relu(1 - on_real).mean()
+        if loss.mismatch == "hinge":
+            loss_d = loss_d + (F.relu(1 + on_fake).mean() + F.relu(1 + on_mismatch).mean()) / 2
         else:
-            norm = torch.cat(gradients, dim=1).norm(dim=1)
-        loss_d = (
-            F.relu(1 - on_real).mean()
-            + (F.relu(1 + on_fake).mean() + F.relu(1 + on_mismatch).mean()) / 2
-            + loss.penalty_weight * (norm**loss.penalty_power).mean()
-        )
+            margin = on_real.mean(dim=1) - on_mismatch.mean(dim=1)
+            loss_d = loss_d + F.relu(1 + on_fake).mean() - F.logsigmoid(margin).mean()
+        if loss.penalty_weight:
+            verdict = on_real.mean(dim=1).sum()
+            gradients = torch.autograd.grad(verdict, (*real, text), create_graph=True)
+            *by_image, by_text = [gradient.flatten(1).to(text.dtype) for gradient in gradients]
+            if loss.penalty_norm == "sum":
+                norm = torch.cat(by_image, dim=1).norm(dim=1) + by_text.norm(dim=1)
+            else:
+                norm = torch.cat([*by_image, by_text], dim=1).norm(dim=1)
+            loss_d = loss_d + loss.penalty_weight * (norm**loss.penalty_power).mean()
         if loss.regulariser_weight:
             for r, f in zip(real_scales, fake_scales, strict=True):
                 loss_d = loss_d + loss.regulariser_weight * ((r - f) ** 2).mean()
@@ -132,12 +166,17 @@ class Textbook:
 
         self.adam_g.zero_grad()
         with self.autocast():
-            loss_g = -self.logit(self.features(fake)[-1], text).mean()
+            loss_g = -self.logits(self.features(fake)[-1], drawn).mean()
             if needs_clip:
-                similarity = F.cosine_similarity(fake_embedding, text).mean()
+                similarity = F.cosine_similarity(fake_embedding, drawn).mean()
                 loss_g = loss_g - loss.similarity_weight * similarity
             if loss.range_weight:
                 loss_g = loss_g + loss.range_weight * (images - images.clamp(-2, 2)).abs().mean()
+            if loss.energy_weight:
+                x, y = (F.interpolate(i, 16, mode="area") for i in (images, inputs.images[::2]))
+                for sign, a, b in ((1, x[::2], y), (1, x[1::2], y), (-1, x[::2], x[1::2])):
+                    distances = ((a - b) ** 2).mean(dim=(1, 2, 3)).sqrt()
+                    loss_g = loss_g + sign * loss.energy_weight * distances.mean()
         self._update("g", loss_g, self.g, self.adam_g, self.scaler_g)
         return {"loss/d": loss_d.detach(), "loss/g": loss_g.detach()}
 
@@ -160,6 +199,8 @@ class Textbook:
 
     def generate(self, noise: Tensor, text: Tensor) -> Tensor:
         g, shape = self.g, self.config.model.generator
+        if shape.text_spread:
+            text = shape.text_spread * g.centre("centring", text)
         if shape.project_text:
             text = g.linear("projection", text)
         c = torch.cat([noise, text], dim=1)
@@ -245,22 +286,39 @@ class Textbook:
         a_h, a_w = conv("row_gate", rows).sigmoid(), conv("column_gate", columns).sigmoid()
         return x * a_h[:, :, :, None] * a_w[:, :, None, :]
 
-    def perceive(self, real: Tensor) -> Tensor:
-        side = self.config.model.generator.side
-        if not self.on_pixels:
-            return self.see(real)[0]
-        if real.shape[-1] == side:
-            return real
-        return F.interpolate(real, side, mode="bicubic", antialias=True)
+    def shift(self, images: Tensor, draws: Tensor) -> Tensor:
+        side = images.shape[-1]
+        if not (reach := int(self.config.loss.shift * side)):
+            return images
+        offsets = (draws * (2 * reach + 1)).floor() - reach
+        moves = torch.eye(2, 3).to(draws).repeat(len(images), 1, 1)
+        moves[:, :, 2] = 2 * offsets.flip(1) / (side - 1)
+        places = F.affine_grid(moves, list(images.shape), align_corners=True)
+        return F.grid_sample(images.to(places), places, "nearest", "reflection", align_corners=True)
 
-    def see(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """CLIP's features at D's taps, stacked, and its embedding."""
+    def perceive(self, x: Tensor) -> list[Tensor]:
+        if self.reads == "clip":
+            return self.see(x)[0]
+        x = bicubic(x, self.config.model.generator.side)
+        if self.reads == "pixels":
+            return [x]
+        net, levels = self.resnet, []
+        unit = (bicubic(x, -(-x.shape[-1] // 16) * 16) + 1) / 2
+        x = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(unit)
+        x = net.maxpool(net.relu(net.conv1(x)))
+        for n, stage in enumerate((net.layer1, net.layer2, net.layer3)):
+            x = stage(x)
+            levels.append(self.d.centre(f"centrings.{n}", x))
+        return levels
+
+    def see(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
+        """CLIP's features at D's taps, and its embedding."""
         clip, visual = self.config.model.clip, self.clip.visual
         unit = (images + 1) / 2
         if clip.preprocessing == "galip":
             unit = (F.interpolate(unit, clip.image_size) + 1) / 2
-        elif images.shape[-1] != clip.image_size:
-            unit = F.interpolate(unit, clip.image_size, mode="bicubic", antialias=True)
+        else:
+            unit = bicubic(unit, clip.image_size)
         constants = [open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD]
         mean, std = torch.tensor(constants, device=self.device)[:, :, None, None]
         tokens, levels = self.tokens(visual.conv1((unit - mean) / std)), []
@@ -268,7 +326,7 @@ class Textbook:
             tokens = block(tokens)
             if n in self.config.model.discriminator.taps:
                 levels.append(self.as_map(tokens))
-        return torch.stack(levels, dim=1), visual.ln_post(tokens[:, 0]) @ visual.proj
+        return levels, visual.ln_post(tokens[:, 0]) @ visual.proj
 
     def tokens(self, x: Tensor) -> Tensor:
         visual = self.clip.visual
@@ -280,10 +338,16 @@ class Textbook:
         patches = tokens[:, 1:].transpose(1, 2)
         return patches.unflatten(2, self.clip.visual.grid_size).contiguous()
 
-    def features(self, levels: Tensor) -> Sequence[Tensor]:
+    def features(self, levels: Sequence[Tensor]) -> Sequence[Tensor]:
         d = self.d
-        if self.on_pixels:
-            x, n = d.conv("from_rgb", levels), 0
+        if self.reads == "resnet":
+            maps = []
+            for n, (x, strides) in enumerate(zip(levels, ((2, 2), (2, 1), (1, 1)), strict=True)):
+                x = leaky(d.conv(f"judges.{n}.0", x, stride=strides[0]))
+                maps.append(leaky(d.conv(f"judges.{n}.2", x, stride=strides[1])))
+            return [torch.stack(maps, dim=1)]
+        if self.reads == "pixels":
+            x, n = d.conv("from_rgb", levels[0]), 0
             while (gain := d.get(f"blocks.{n}.gain")) is not None:
                 residual = leaky(d.conv(f"blocks.{n}.conv1", x, stride=2))
                 residual = leaky(d.conv(f"blocks.{n}.conv2", residual))
@@ -294,14 +358,21 @@ class Textbook:
             residual = leaky(d.conv(f"{name}.conv2", leaky(d.conv(f"{name}.conv1", x))))
             return d.conv(f"{name}.shortcut", x) + d[f"{name}.gain"] * residual
 
-        x, *deeper = (d.conv(f"projections.{n}", level) for n, level in enumerate(levels.unbind(1)))
+        x, *deeper = (d.conv(f"projections.{n}", level) for n, level in enumerate(levels))
         scales = []
         for n, level in enumerate(deeper):
             x = block(f"blocks.{n}", x) + d[f"level_gains.{n}"] * level
             scales.append(x)
         return [*scales, block("last", x)]
 
-    def logit(self, features: Tensor, text: Tensor) -> Tensor:
+    def logits(self, features: Tensor, text: Tensor) -> Tensor:
+        """(batch, patches)."""
+        d = self.d
+        if self.reads == "resnet":
+            turn = d.linear("head.direction", 0.5 * d.centre("head.centring", text))
+            along = torch.einsum("bschw,bsc->bshw", features, turn.view(features.shape[:3]))
+            plain = torch.einsum("bschw,sc->bshw", features, d["head.weight"])
+            return (plain + along / features.shape[2] ** 0.5).flatten(1)
         tiled = text[:, :, None, None].repeat(1, 1, *features.shape[2:])
-        hidden = leaky(self.d.conv("head.joint", torch.cat([features, tiled], 1), self.on_pixels))
-        return self.d.conv("head.logit", hidden, padded=False).flatten()
+        joint = d.conv("head.joint", torch.cat([features, tiled], 1), self.reads == "pixels")
+        return d.conv("head.logit", leaky(joint), padded=False).flatten(1)

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from cafegan.errors import UserError
-from cafegan.threads import usable_cores
+from cafegan.threads import SHARING, usable_cores
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -39,9 +39,10 @@ def cores_per_rank() -> int:
 
 def memory_bytes(device: torch.device) -> int:
     """The memory that is this rank's to use."""
+    jobs = int(os.environ.get(SHARING, "1"))
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total) // ranks_on_this_node()
+        return int(torch.cuda.get_device_properties(device).total_memory) // jobs
+    return int(psutil.virtual_memory().total) // (jobs * ranks_on_this_node())
 
 
 @contextmanager

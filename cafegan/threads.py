@@ -8,14 +8,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+import psutil
+
 from cafegan.console import track
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+# The variable that tells a job how many jobs share its machine.
+SHARING = "CAFEGAN_JOBS_SHARING"
+
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def physical_cores() -> int:
+    return min(psutil.cpu_count(logical=False) or 1, usable_cores())
 
 
 def map_in_threads(work: Callable[[T], R], items: Sequence[T], label: str) -> Generator[R]:

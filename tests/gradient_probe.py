@@ -24,6 +24,8 @@ SETTINGS = {
     "model.generator.channels": [16, 8],
     "model.generator.resolutions": [16, 32],
 }
+# With the least batch that four ranks can split into two micro-batches.
+RECIPES = {"cafegan": 8, "cafegan-plus": 16}
 BACKENDS = {
     "ddp": {},
     "compiled": {"compile": True},
@@ -32,10 +34,11 @@ BACKENDS = {
 }
 
 
-def gradients(ranks, backend, micro_batches):
+def gradients(ranks, recipe, backend, micro_batches):
     settings = SETTINGS | BACKENDS[backend] | {"micro_batches": micro_batches}
-    pair = Pair(configure("cafegan", "tiny", 8, **settings))
-    slots = rank_slots(8, micro_batches, ranks.index, ranks.count)
+    batch = RECIPES[recipe]
+    pair = Pair(configure(recipe, "tiny", batch, **settings))
+    slots = rank_slots(batch, micro_batches, ranks.index, ranks.count)
     step = Step(pair.networks(), pair.config, ranks)
     if pair.config.compile:
         compile_step(step, backend="aot_eager")
@@ -52,7 +55,7 @@ if __name__ == "__main__":
     ranks = Ranks.join("cpu", timedelta(minutes=5))
     for backend in BACKENDS:
         for parts in (1, 2):
-            found = gradients(ranks, backend, parts)
+            found = gradients(ranks, sys.argv[2], backend, parts)
             if ranks.is_main:
                 save_file(found, Path(sys.argv[1]) / f"{backend}-{parts}")
     ranks.leave()

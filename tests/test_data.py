@@ -10,7 +10,8 @@ import pytest
 import torch
 import webdataset
 from helpers import command, contents, refusal
-from PIL import Image, ImageDraw
+from made_cub import write_cub
+from PIL import Image
 
 from benchmarks.pair import CPU, configure
 from cafegan.data.captions import CaptionCache
@@ -28,22 +29,7 @@ NAMES = [f"00{s}.Some_Bird/Some_Bird_000{n}.jpg" for s in (1, 2, 3) for n in (1,
 
 @pytest.fixture
 def cub(tmp_path):
-    """CUB's layout. Each photo is blue, with a red square where its box is."""
-    root = tmp_path / "cub" / "CUB_200_2011"
-    for name in NAMES:
-        photo, captions = root / "images" / name, (root.parent / "text" / name).with_suffix(".txt")
-        for path in (photo, captions):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        image = Image.new("RGB", (200, 150), "blue")
-        ImageDraw.Draw(image).rectangle((120, 40, 159, 79), "red")
-        image.convert("L" if name == NAMES[3] else "RGB").save(photo)
-        captions.write_text(f"this\ufffd\ufffdis {name}\n\na second caption\n", encoding="utf-8")
-    numbered = list(enumerate(NAMES, start=1))
-    (root / "images.txt").write_text("".join(f"{n} {name}\n" for n, name in numbered))
-    (root / "bounding_boxes.txt").write_text(
-        "".join(f"{n} 120.0 40.0 40 40\n" for n, _ in numbered)
-    )
-    return root.parent
+    return write_cub(tmp_path / "cub", NAMES)
 
 
 def prepared(source, out, *flags):

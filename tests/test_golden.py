@@ -47,7 +47,13 @@ def imported(request, shared, clip, tmp_path):
     Origin.read(None, find_model(out)).initialise(networks, config)
     text = golden["text"]
     others = text.roll(-1 if name == "galip" else 1, 0)
-    batch = Batch(golden["images"].permute(0, 2, 3, 1), text, others, golden["noise"])
+    batch = Batch(
+        golden["images"].permute(0, 2, 3, 1),
+        text,
+        others,
+        golden["noise"],
+        torch.zeros(len(text), 2),
+    )
     return SimpleNamespace(**locals())
 
 

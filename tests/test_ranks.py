@@ -8,7 +8,7 @@ import sys
 
 import psutil
 import pytest
-from gradient_probe import BACKENDS, gradients
+from gradient_probe import BACKENDS, RECIPES, gradients
 from helpers import (
     QUICK,
     ROOT,
@@ -47,10 +47,11 @@ def losses(run):
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=long), 2, pytest.param(4, marks=long)])
-def test_ranks_and_backends_give_one_processs_gradients(tmp_path, clip, ranks):
-    launch(*torchrun(ranks), ROOT / "tests/gradient_probe.py", tmp_path)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_ranks_and_backends_give_one_processs_gradients(tmp_path, clip, ranks, recipe):
+    launch(*torchrun(ranks), ROOT / "tests/gradient_probe.py", tmp_path, recipe)
     for parts in (1, 2):
-        true = gradients(Ranks(CPU), "ddp", parts)
+        true = gradients(Ranks(CPU), recipe, "ddp", parts)
         for backend in BACKENDS:
             found = load_file(tmp_path / f"{backend}-{parts}")
             assert found.keys() == true.keys()
@@ -62,6 +63,8 @@ def test_ranks_and_backends_give_one_processs_gradients(tmp_path, clip, ranks):
     ("ranks", "backend"),
     [
         (2, DEEPSPEED),
+        (2, ("--recipe", "cafegan-plus")),
+        pytest.param(2, ("--recipe", "cafegan-plus", *DEEPSPEED), marks=long),
         pytest.param(4, (), marks=long),
         pytest.param(4, (*DEEPSPEED, "--zero-stage", 1), marks=long),
     ],

@@ -15,7 +15,7 @@ from cafegan.data.sources.shapes import SCENES, share_with_right_colours
 from cafegan.models.networks import Networks
 
 RECIPES = preset_names("recipe")
-PAPERS = ["cafegan", "galip", "dfgan", "dfgan-plus"]
+MODELS = ["cafegan", "cafegan-plus", "galip", "dfgan", "dfgan-plus"]
 long = pytest.mark.long
 
 
@@ -71,6 +71,7 @@ def test_a_recipe_resumes_exactly_and_draws_each_picture_on_its_own(recipe, tmp_
         (("--model.generator.resolutions", 8, 64, 10**5), "must not pass"),
         (("--model.generator.resolutions", 8, 64), "one value for each"),
         (("--model.generator.up-block", "normalised"), "no attention"),
+        (("--recipe", "cafegan-plus", "--micro-batches", 4), "pairs. Make it a multiple of 8"),
         (("--model.text.encoder", "damsm", "--loss.similarity-weight", 1), "must be 0"),
     ],
 )
@@ -79,7 +80,7 @@ def test_what_cannot_be_built_is_refused(flags, cause, tmp_path, shapes, capsys)
 
 
 @long
-@pytest.mark.parametrize("recipe", PAPERS)
+@pytest.mark.parametrize("recipe", MODELS)
 def test_a_recipe_learns_the_shapes(recipe, tmp_path):
     assert command("train", "--recipe", recipe, "--run", tmp_path, "--wandb.mode", "disabled") == 0
     images = cafegan.load(tmp_path).generate([scene.caption for scene in SCENES], 1000, count=2)

@@ -45,7 +45,7 @@ def test_each_gradient_is_the_textbooks_in_float64(recipe):
     assert {name: e for name, e in gradient_errors(both).items() if not e < 1e-4} == {}
 
 
-@pytest.mark.parametrize("recipe", ["galip", "cafegan", "dfgan", "dfgan-plus"])
+@pytest.mark.parametrize("recipe", ["galip", "cafegan", "cafegan-plus", "dfgan", "dfgan-plus"])
 def test_each_gradient_is_the_textbooks_with_a_cpus_kernels(recipe):
     # In float32, rounding puts about one unit in a million on the other side of its LeakyReLU's
     # kink, which moves the gradients of all the layers before it.
@@ -77,7 +77,7 @@ def test_half_precision_is_close_to_float32(recipe, precision):
     assert 1e-5 < errors["g"] < 0.3
 
 
-@pytest.mark.parametrize("recipe", ["cafegan", "dfgan-plus"])
+@pytest.mark.parametrize("recipe", ["cafegan", "cafegan-plus", "dfgan-plus"])
 def test_the_compiled_step_has_no_graph_break_and_the_same_gradients(recipe):
     torch.compiler.reset()
     small = {"model.generator.channels": [8, 8], "model.generator.resolutions": [16, 32]}
@@ -92,7 +92,7 @@ def test_the_compiled_step_has_no_graph_break_and_the_same_gradients(recipe):
     )
 
 
-@pytest.mark.parametrize("recipe", ["galip", "cafegan", "dfgan", "dfgan-plus"])
+@pytest.mark.parametrize("recipe", ["galip", "cafegan", "cafegan-plus", "dfgan", "dfgan-plus"])
 def test_the_step_reads_no_value_back_and_has_far_fewer_operators(recipe):
     both = pair(recipe)
     product, textbook = both.product, both.textbook

@@ -10,6 +10,7 @@ import yaml
 from filelock import FileLock
 from helpers import (
     CAFEGAN,
+    DINOV2,
     QUICK,
     command,
     every_line_once,
@@ -99,7 +100,7 @@ def test_mistakes_in_the_command_are_refused(tmp_path, shapes, capsys):
     def refused(*flags, grid="projection"):
         return refusal(capsys, "sweep", grid, *CHEAP, "--out", "out", *flags)
 
-    assert "ablation, projection, text-encoder" in refused(grid="ablaton")
+    assert "ablation, learning, projection, text-encoder" in refused(grid="ablaton")
     assert "needs --data" in refused()
     assert "names its own runs" in refused("--data", shapes, "--run", "run")
     assert "no sbatch" in refused("--data", shapes, "--nodes", 1)
@@ -112,9 +113,9 @@ def test_mistakes_in_the_command_are_refused(tmp_path, shapes, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [("ablation", 8), ("projection", 2), ("text-encoder", 4)]
+    ("name", "rows"), [("ablation", 8), ("projection", 2), ("text-encoder", 4), ("learning", 3)]
 )
-def test_the_papers_tables_resolve_at_the_papers_size(tmp_path, shapes, name, rows):
+def test_the_shipped_grids_resolve(tmp_path, shapes, name, rows):
     grid = Grid.read(name)
     plan = Plan.of(grid, {"data": shapes, "batch_size": 4}, 3, grid.metrics, tmp_path / "out")
     configs = [config for _, config in plan.unfinished()]
@@ -131,7 +132,7 @@ def test_each_label_has_a_safe_folder_of_its_own(labels):
 
 def test_each_task_of_the_array_runs_its_own_job(tmp_path, shapes, capsys):
     out = tmp_path / 'it\'s "100%a" $(touch pwned)'
-    flags = "--data", shapes, "--out", out, "--seeds", 2, "--at-once", 3, "--dry-run"
+    flags = "--data", shapes, "--out", out, "--seeds", 2, "--nodes", 1, "--at-once", 3, "--dry-run"
     assert command("sweep", "projection", *CHEAP, *flags) == 0
     script = capsys.readouterr().out
     assert "#SBATCH --array=0-3%3" in script and not out.exists()
@@ -156,9 +157,9 @@ class TestAFinishedSweep:
             run = as_if_trained(config, Dataset.open(shapes).split("train").fingerprint)
             score(run, "clipsim", config.seed, goal.samples, content=goal.scored_on)
 
-    def plan(self, seeds=2, metrics=("clipsim",), grid="projection", **changes):
+    def plan(self, seeds=2, metrics=("clipsim",), grid="projection", weights=None, **changes):
         chosen = {k: v for k, v in (self.settings | changes).items() if v is not None}
-        return Plan.of(Grid.read(grid), chosen, seeds, metrics, self.out)
+        return Plan.of(Grid.read(grid), chosen, seeds, metrics, self.out, weights)
 
     def left(self, **changes):
         return [(goal.label, config.seed) for goal, config in self.plan(**changes).unfinished()]
@@ -204,6 +205,22 @@ class TestAFinishedSweep:
         with pytest.raises(UserError, match=cause):
             self.plan(**changes)
 
+    def test_a_network_that_has_scored_a_run_stays_the_sweeps(self):
+        self.plan(metrics=["fd-dinov2"], weights={"dinov2": DINOV2}).sweep.save()
+        plan = self.plan(metrics=["diversity"])
+        assert f"--weights=dinov2={DINOV2}" in plan.sweep.scoring(plan.unfinished()[0][1])
+        with pytest.raises(UserError, match=f"scored with {DINOV2}"):
+            self.plan(weights={"dinov2": "facebook/dinov2-base"})
+
+    def test_a_setting_that_is_newer_than_the_sweep_cannot_change_either(self):
+        sweep = Sweep.open(self.out)
+        for settings in sweep.manifest.settings.values():
+            del settings["loss.shift"]
+        sweep.save()
+        assert self.left() == []
+        with pytest.raises(UserError, match=r"with --loss\.shift 0\.0, not 0\.1"):
+            self.plan(**{"loss.shift": 0.1})
+
     def test_other_data_is_refused(self, tmp_path):
         write_dataset("shapes", list_shapes(16, 2), other := tmp_path / "other")
         with pytest.raises(UserError, match="on other data"):
@@ -213,10 +230,13 @@ class TestAFinishedSweep:
 def test_a_failed_row_does_not_stop_the_others(tmp_path, shapes, capsys):
     grid = grid_file(tmp_path, "rows: {wild: {optim.lr_d: 1e30}, '=tame <b>': {}}")
     sweep = "sweep", grid, *CHEAP, "--data", shapes, "--steps", 2, "--out", "out"
+    sweep += "--at-once", 2
     assert "1 of 2 runs did not finish. wild/seed-0: Training became non-finite" in refusal(
         capsys, *sweep, status=1
     )
     wild, tame = Sweep.open(tmp_path / "out").all_runs()
+    begun = (tame.path / "jobs/current.yaml").stat().st_mtime
+    assert begun < (wild.path / "run.json").stat().st_mtime, "They went at once."
     with (tmp_path / "out/table.csv").open() as file:
         table = [(line["model"], line["runs"], line["mean"]) for line in csv.DictReader(file)]
     clipsim = final_scores(tame)["clipsim"]

@@ -28,7 +28,7 @@ def add_arguments(parser: Parser) -> None:
         "--at-once",
         type=at_least(1),
         metavar="N",
-        help="the most runs that go at one time [on Slurm all, and with --local 1]",
+        help="the most runs that go at one time [on Slurm all, and here 1]",
     )
     add_job(parser)
     add_settings(parser)
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
 
     grid, out = Grid.read(arguments.grid), arguments.out.expanduser().resolve()
     flags, metrics = job_flags(arguments), arguments.metrics or grid.metrics
-    local = arguments.local or not (flags or arguments.cluster or arguments.at_once)
+    local = arguments.local or not (flags or arguments.cluster)
     chosen, weights = chosen_settings(arguments), dict(arguments.weights)
     plan = Plan.of(grid, chosen, arguments.seeds, metrics, out, weights)
     launch = Launch(plan, Request.gather(arguments.cluster, flags), local, arguments.dry_run)

@@ -14,6 +14,7 @@ from cafegan.cluster.request import Request, one_line
 from cafegan.console import say
 from cafegan.errors import CafeganError, UserError, unknown
 from cafegan.storage import write_text
+from cafegan.threads import SHARING, physical_cores
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,10 @@ class Launcher(ABC):
             job_id = script.queue(self.request, self.lines, self.log)
             self.record.begin(slurm_id=job_id, log=str(self.log))
 
-    def start_here(self, threads: int | None = None) -> "subprocess.Popen[bytes]":
-        """`threads` is for each rank, where other jobs share the machine."""
-        share = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    def start_here(self, sharing: int = 1) -> "subprocess.Popen[bytes]":
+        """`sharing` counts the jobs, with this one, that divide the machine's cores and memory."""
+        threads = max(1, physical_cores() // (sharing * self.request.ranks))
+        share = {"OMP_NUM_THREADS": str(threads), SHARING: str(sharing)} if sharing > 1 else {}
         with self.log.open("a") as log:
             process = subprocess.Popen(
                 ["bash", str(self.script_file)],

@@ -30,7 +30,7 @@ def merge(*layers: Settings) -> Settings:
 
 
 def with_presets(chosen: Settings) -> Settings:
-    """The recipe, then the size, then what the user chose."""
+    """The recipe, the size, what the recipe needs at that size, and then what the user chose."""
     chosen = merge(chosen)
     data = chosen.get("data")
     recipe = chosen.get("recipe") or "cafegan"
@@ -43,6 +43,8 @@ def with_presets(chosen: Settings) -> Settings:
         layers.append(read_settings(PRESETS / "demo.yaml"))
     else:
         raise UserError(f"--size {size} needs --data. Make a dataset with `cafegan prepare`.")
+    if (own := PRESETS / "recipes" / size / f"{recipe}.yaml").is_file():
+        layers.append(read_settings(own))
     return merge(*layers, {"recipe": recipe, "size": size, "run": run}, chosen)
 
 

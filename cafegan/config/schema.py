@@ -35,7 +35,7 @@ class ClipConfig(Section):
     name: str = "ViT-B-32-quickgelu"
     """An open_clip ViT."""
     pretrained: str = "openai"
-    """Its open_clip weights. `random` needs no download, and serves only for timing."""
+    """Its open_clip weights. With `random` a model downloads nothing, and serves only timing."""
     image_size: PositiveInt = 224
     """Side of CLIP's input, a multiple of its patch size."""
     preprocessing: Literal["clip", "galip"] = "clip"
@@ -54,6 +54,8 @@ class TextConfig(Section):
 class GeneratorConfig(Section):
     noise_width: PositiveInt = 100
     """Dimensions of z."""
+    text_spread: PositiveFloat | None = None
+    """Centre the text on the training captions' mean, and scale it to this deviation."""
     project_text: bool = True
     """Pass the text embedding through a trainable linear layer."""
     text_in_stem: bool = True
@@ -107,8 +109,8 @@ class GeneratorConfig(Section):
 
 
 class DiscriminatorConfig(Section):
-    reads: Literal["clip", "pixels"] = "clip"
-    """What D judges: frozen CLIP features, or the pixels as in DF-GAN."""
+    reads: Literal["clip", "pixels", "resnet"] = "clip"
+    """What D judges: frozen CLIP features, the pixels as in DF-GAN, or a frozen ResNet's maps."""
     taps: tuple[NonNegativeInt, ...] = Field((1, 4, 7), min_length=1)
     """The ViT blocks, from 0, whose patch tokens D reads."""
     project_to: PositiveInt | None = None
@@ -147,6 +149,16 @@ class LossConfig(Section):
     """Weight of CLIP's similarity, equation 11."""
     range_weight: NonNegativeFloat = 0.0
     """Weight of a penalty on pixels beyond twice their range. It is not in the papers."""
+    mismatch: Literal["hinge", "ranked"] = "hinge"
+    """A photo with another's caption counts as fake, or must only rank below the true pair."""
+    energy_weight: NonNegativeFloat = 0.0
+    """Weight of the energy score, for which G draws half of the captions twice each."""
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Move each picture that D sees at random, by up to this share of its side."""
+
+    @property
+    def draws_per_caption(self) -> int:
+        return 2 if self.energy_weight else 1
 
 
 class OptimConfig(Section):
@@ -180,7 +192,7 @@ class WandbConfig(Section):
 
 class Config(Section):
     recipe: str = "cafegan"
-    """Which model to train: cafegan, galip, dfgan, dfgan-plus, or a row such as ablation-fg."""
+    """Which model to train: cafegan, cafegan-plus, galip, dfgan, dfgan-plus or ablation-*."""
     size: str = "paper"
     """paper, small or tiny. With no --data the default is tiny."""
     data: DataLocation | None = None

@@ -9,6 +9,11 @@ from cafegan.errors import UserError
 TOLERATED_SHARE = 0.001
 
 
+def photo_id(sha256: str) -> int:
+    """All that a model keeps of a photo: the first 8 bytes of its hash."""
+    return int(sha256[:16], 16)
+
+
 def check_unseen(
     trained_on: NDArray[np.uint64], scored_on: NDArray[np.uint64], cure: str
 ) -> list[str]:

@@ -26,6 +26,8 @@ class Batch(NamedTuple):
     text: Tensor
     mismatched_text: Tensor
     noise: Tensor
+    shifts: Tensor
+    """Two numbers in [0, 1) for each sample."""
 
     def to(self, device: torch.device) -> "Batch":
         # Only pinned memory is safe to copy from without waiting.
@@ -69,7 +71,8 @@ class Batches(Dataset[Batch | CafeganError]):
         others = plan.mismatched_slots[self.slots]
         text = self.captions.embeddings(samples, own)
         mismatched = self.captions.embeddings(plan.samples[others], plan.captions[others])
-        return Batch(*map(torch.from_numpy, (pixels, text, mismatched, plan.noise[self.slots])))
+        drawn = plan.noise[self.slots], plan.shifts[self.slots]
+        return Batch(*map(torch.from_numpy, (pixels, text, mismatched, *drawn)))
 
     def stream(
         self, steps: range, workers: int, device: torch.device

@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from cafegan.config.data import without_query
 from cafegan.data.images import SUFFIXES
+from cafegan.data.leaks import photo_id
 from cafegan.data.limits import MOST_BYTES, MOST_TEXT_BYTES, UnusableError, check_bytes
 from cafegan.data.streams import CHUNK, damaged
 from cafegan.data.text import check_captions, tidy
@@ -125,7 +126,7 @@ def _members(stream: _Measured, location: str) -> Members:
 
 
 def _picture(member: tarfile.TarInfo, data: bytes) -> Picture:
-    photo = int.from_bytes(hashlib.sha256(data).digest()[:8])
+    photo = photo_id(hashlib.sha256(data).hexdigest())
     return Picture(member.offset_data, member.size, zlib.crc32(data), photo)
 
 
@@ -164,7 +165,7 @@ def _sample(key: str, members: Members) -> Sample:
         about = dict(json.loads(texts.get("json", "{}")))
     if "photo_sha256" in about:
         with suppress(ValidationError):
-            photo = int(_OurRecord.model_validate(about, strict=False).photo_sha256[:16], 16)
+            photo = photo_id(_OurRecord.model_validate(about, strict=False).photo_sha256)
             return Sample(picture._replace(photo=photo), about, 0)
     captions = _captions(texts, about)
     if not captions and "json" in texts and not about:

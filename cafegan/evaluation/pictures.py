@@ -16,6 +16,7 @@ from torch import Tensor
 
 from cafegan.data.images import View, crop, decode, resize_for_storage
 from cafegan.data.index import Index
+from cafegan.data.leaks import photo_id
 from cafegan.data.limits import UnusableError
 from cafegan.data.order import Stream, chance, fixed_prompts
 from cafegan.data.sources.folder import list_pictures
@@ -165,8 +166,8 @@ class Folder:
 
     @cached_property
     def photo_ids(self) -> NDArray[np.uint64]:
-        starts = b"".join(hashlib.sha256(photo.read()).digest()[:8] for photo in self._photos)
-        return np.frombuffer(starts, ">u8").astype(np.uint64)
+        hashes = (hashlib.sha256(photo.read()).hexdigest() for photo in self._photos)
+        return np.fromiter(map(photo_id, hashes), np.uint64)
 
     def describe(self) -> dict[str, Any]:
         return {"content": fingerprint(self.photo_ids.tolist()), "photos": len(self)}

@@ -1,28 +1,44 @@
-"""The discriminators, which judge a picture's CLIP features or its pixels against a caption."""
+"""The discriminators, which judge a picture's pixels or frozen features against a caption."""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cafegan.config.schema import DiscriminatorConfig
+from cafegan.models.centring import Centring
 from cafegan.models.clip import VisionTower
-from cafegan.models.layers import Conv, halve, leaky_relu
+from cafegan.models.layers import SLOPE, Conv, halve, leaky_relu
+from cafegan.models.resnet import WIDTHS, Resnet
+
+TEXT_SPREAD = 0.5
 
 
 class Discriminator(nn.Module):
-    head: "Head"
+    head: "Head | PatchHead"
     taps: tuple[int, ...] = ()
-    """The ViT blocks whose patch tokens it reads. With none, its one level is the pixels."""
+    """The ViT blocks whose patch tokens it reads. With none, it has its own `look`."""
+
+    def look(self, images: Tensor) -> tuple[Tensor, ...]:
+        return (images,)
+
+    def centre_on(self, images: Tensor, text: Tensor) -> None:
+        """Measure whatever it needs of the training data."""
 
     def features(self, levels: Sequence[Tensor]) -> list[Tensor]:
         """The trainable features at each scale. The head reads the last."""
         raise NotImplementedError
 
     def forward(self, levels: Sequence[Tensor], text: Tensor) -> Tensor:
-        return self.head(self.features(levels)[-1], text)[0]
+        return per_sample(self.head(self.features(levels)[-1], text)[0])
+
+
+def per_sample(logits: Tensor) -> Tensor:
+    """A head gives one logit for a picture, or one for each of its patches."""
+    return logits if logits.dim() == 1 else logits.flatten(1).mean(dim=1)
 
 
 class ClipDiscriminator(Discriminator):
@@ -64,6 +80,42 @@ class PixelDiscriminator(Discriminator):
 
     def features(self, levels: Sequence[Tensor]) -> list[Tensor]:
         return [self.blocks(self.from_rgb(levels[0]))]
+
+
+class ResnetDiscriminator(Discriminator):
+    """After Projected GAN (Sauer et al., 2021): a small judge for each stage of a frozen CNN."""
+
+    head: "PatchHead"
+
+    def __init__(self, config: DiscriminatorConfig, text_width: int, resnet: Resnet) -> None:
+        super().__init__()
+        self.resnet, width = resnet, config.head_channels
+        self.centrings = nn.ModuleList(map(Centring, WIDTHS))
+        # (kernel, stride) of two convolutions, which bring each stage to the side of the last.
+        shapes = ((4, 2), (4, 2)), ((4, 2), (3, 1)), ((1, 1), (3, 1))
+        self.judges = nn.ModuleList(
+            nn.Sequential(
+                Conv(inputs, width, first[0], stride=first[1]),
+                nn.LeakyReLU(SLOPE),
+                Conv(width, width, second[0], stride=second[1]),
+                nn.LeakyReLU(SLOPE),
+            )
+            for inputs, (first, second) in zip(WIDTHS, shapes, strict=True)
+        )
+        self.head = PatchHead(len(WIDTHS), width, text_width)
+
+    def look(self, images: Tensor) -> tuple[Tensor, ...]:
+        levels = zip(self.centrings, self.resnet(images), strict=True)
+        return tuple(centring(level) for centring, level in levels)
+
+    def centre_on(self, images: Tensor, text: Tensor) -> None:
+        parts = zip(*map(self.resnet, images.split(16)), strict=True)
+        for centring, level in zip(self.centrings, parts, strict=True):
+            cast(Centring, centring).fit(torch.cat(level))
+        self.head.centring.fit(text)
+
+    def features(self, levels: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.stack([judge(x) for judge, x in zip(self.judges, levels, strict=True)], 1)]
 
 
 class ResidualBlock(nn.Module):
@@ -116,3 +168,20 @@ class Head(nn.Module):
         shares = [(text @ text_weight.flatten(1)).view(image.shape) for text in texts]
         logit_weight = self.logit.weight[0].permute(1, 2, 0)
         return [(leaky_relu(image + share) * logit_weight).sum(dim=(1, 2, 3)) for share in shares]
+
+
+class PatchHead(nn.Module):
+    """A logit for each patch of each stage: its features along a direction that the text turns."""
+
+    def __init__(self, stages: int, width: int, text_width: int) -> None:
+        super().__init__()
+        self.centring = Centring(text_width, TEXT_SPREAD)
+        self.direction = nn.Linear(text_width, stages * width, bias=False)
+        nn.init.zeros_(self.direction.weight)
+        self.weight = nn.Parameter(torch.empty(stages, width).uniform_(-1, 1) / width**0.5)
+
+    def forward(self, features: Tensor, *texts: Tensor) -> list[Tensor]:
+        stages, width = self.weight.shape
+        turns = [self.direction(self.centring(text)).view(-1, stages, width) for text in texts]
+        directions = [self.weight + turn / width**0.5 for turn in turns]
+        return [(features * d[:, :, None, None]).sum(dim=-1) for d in directions]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cafegan.config.schema import GeneratorConfig
 from cafegan.errors import UserError
 from cafegan.models.blocks import FusionBlock, NormalisedUpBlock, UpBlock
+from cafegan.models.centring import Centring
 from cafegan.models.clip import VisionTower
 from cafegan.models.layers import SLOPE, Conv
 
@@ -29,6 +30,7 @@ class Generator(nn.Module):
                 f"--model.generator.resolutions must start at CLIP's grid, {self.grid}, or above."
             )
 
+        self.centring = Centring(text_width, config.text_spread) if config.text_spread else None
         self.projection = _identity(text_width) if config.project_text else nn.Identity()
         stem_width = condition_width if config.text_in_stem else config.noise_width
         stem_channels = config.fusion_channels if vit else config.channels[0]
@@ -50,6 +52,7 @@ class Generator(nn.Module):
 
     def forward(self, noise: Tensor, text: Tensor) -> Tensor:
         """Images that aim for [-1, 1]. Without the tanh, nothing bounds them."""
+        text = self.centring(text) if self.centring else text
         condition = torch.cat([noise, self.projection(text)], dim=1)
         x = self.stem(condition if self.config.text_in_stem else noise)
         x = x.unflatten(1, (-1, self.grid, self.grid)).permute(0, 2, 3, 1).contiguous()

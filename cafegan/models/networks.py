@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 from cafegan.config.schema import ModelConfig
-from cafegan.models.clip import Clip, VisionTower
-from cafegan.models.discriminator import ClipDiscriminator, Discriminator, PixelDiscriminator
+from cafegan.models.clip import RANDOM, Clip, VisionTower
+from cafegan.models.discriminator import (
+    ClipDiscriminator,
+    Discriminator,
+    PixelDiscriminator,
+    ResnetDiscriminator,
+)
 from cafegan.models.generator import Generator
 from cafegan.models.pixels import resized
+from cafegan.models.resnet import Resnet, resnet_weights
 from cafegan.models.text import text_width
 
 
@@ -23,6 +29,9 @@ def build_discriminator(config: ModelConfig, clip: Clip, vit: VisionTower | None
     width, side = text_width(config, clip), config.generator.side
     if config.discriminator.reads == "pixels":
         return PixelDiscriminator(config.discriminator, width, side)
+    if config.discriminator.reads == "resnet":
+        resnet = Resnet(resnet_weights(pretrained=config.clip.pretrained != RANDOM))
+        return ResnetDiscriminator(config.discriminator, width, resnet)
     assert vit is not None
     return ClipDiscriminator(config.discriminator, width, vit)
 
@@ -49,4 +58,11 @@ class Networks:
         """What D reads of the images, C(x), and if asked for, CLIP's embedding of them."""
         taps = self.discriminator.taps
         levels, embedding = self.vit(images, taps, embed) if taps or embed else ((), None)
-        return levels or (resized(images, self.generator.config.side),), embedding
+        side = self.generator.config.side
+        return levels or self.discriminator.look(resized(images, side)), embedding
+
+    @torch.no_grad()
+    def centre_on(self, images: Tensor, text: Tensor) -> None:
+        if self.generator.centring:
+            self.generator.centring.fit(text)
+        self.discriminator.centre_on(resized(images, self.generator.config.side), text)

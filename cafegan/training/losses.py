@@ -1,4 +1,4 @@
-"""CAFE-GAN's equations 8-11. `real` and `fake` are C(x): CLIP's features, or the pixels."""
+"""CAFE-GAN's equations 8-11, and our additions. `real` and `fake` are C(x), which D reads."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from cafegan.config.schema import LossConfig
-from cafegan.models.discriminator import Discriminator
+from cafegan.models.discriminator import Discriminator, per_sample
+from cafegan.models.pixels import from_bytes
 
 Terms = dict[str, Tensor]
+THUMBNAIL_SIDE = 16
 
 
 class Generated(NamedTuple):
@@ -19,6 +21,11 @@ class Generated(NamedTuple):
     levels: tuple[Tensor, ...]
     embedding: Tensor | None
     """CLIP's, which is not computed when the similarity has no weight."""
+
+
+def drawn_text(text: Tensor, config: LossConfig) -> Tensor:
+    """The caption of each generated picture. For the energy score, neighbours share one."""
+    return text[::2].repeat_interleave(2, dim=0) if config.energy_weight else text
 
 
 def discriminator_loss(
@@ -34,23 +41,29 @@ def discriminator_loss(
     def judge_real(real: tuple[Tensor, ...], text: Tensor) -> tuple[Tensor, list[Tensor]]:
         features = discriminator.features(real)
         matched, mismatched = discriminator.head(features[-1], text, mismatched_text)
-        return matched, [mismatched, *features]
+        return per_sample(matched), [matched, mismatched, *features]
 
-    # Unlike `autograd.grad`, `vjp` can be compiled and then differentiated again.
-    on_real, pull_back, others = torch.func.vjp(judge_real, real, text, has_aux=True)  # type: ignore[misc]
-    on_mismatch, *real_features = others
-    image_gradients, text_gradient = pull_back(torch.ones_like(on_real))
+    terms = {}
+    if config.penalty_weight:
+        # Unlike `autograd.grad`, `vjp` can be compiled and then differentiated again.
+        verdicts, pull_back, judged = torch.func.vjp(judge_real, real, text, has_aux=True)  # type: ignore[misc]
+        image_gradients, text_gradient = pull_back(torch.ones_like(verdicts))
+        terms["loss/penalty"] = gradient_penalty(image_gradients, text_gradient, config)
+    else:
+        _, judged = judge_real(real, text)
+    on_real, on_mismatch, *real_features = judged
     fake_features = discriminator.features(fake)
-    (on_fake,) = discriminator.head(fake_features[-1], text)
+    (on_fake,) = discriminator.head(fake_features[-1], drawn_text(text, config))
 
-    terms = {
-        "hinge/real": F.relu(1 - on_real).mean(),
-        "hinge/fake": F.relu(1 + on_fake).mean(),
-        "hinge/mismatch": F.relu(1 + on_mismatch).mean(),
-        "loss/penalty": gradient_penalty(image_gradients, text_gradient, config),
-    }
-    adversarial = terms["hinge/real"] + (terms["hinge/fake"] + terms["hinge/mismatch"]) / 2
-    terms["loss/d"] = adversarial + terms["loss/penalty"]
+    terms["hinge/real"] = F.relu(1 - on_real).mean()
+    terms["hinge/fake"] = F.relu(1 + on_fake).mean()
+    if config.mismatch == "hinge":
+        terms["hinge/mismatch"] = F.relu(1 + on_mismatch).mean()
+        rejection = (terms["hinge/fake"] + terms["hinge/mismatch"]) / 2
+    else:
+        terms["loss/mismatch"] = F.softplus(per_sample(on_mismatch - on_real)).mean()
+        rejection = terms["hinge/fake"] + terms["loss/mismatch"]
+    terms["loss/d"] = terms["hinge/real"] + rejection + terms.get("loss/penalty", 0)
     if config.regulariser_weight:
         terms["loss/regulariser"] = feature_regulariser(real_features, fake_features)
         terms["loss/d"] = terms["loss/d"] + config.regulariser_weight * terms["loss/regulariser"]
@@ -73,10 +86,12 @@ def feature_regulariser(real: Sequence[Tensor], fake: Sequence[Tensor]) -> Tenso
 def generator_loss(
     discriminator: Discriminator,
     fake: Generated,
+    photos: Tensor,
     text: Tensor,
     config: LossConfig,
 ) -> Terms:
     """Equation 11. `loss/g` is the total."""
+    text = drawn_text(text, config)
     terms = {"loss/g": -discriminator(fake.levels, text).mean()}
     if fake.embedding is not None:
         terms["similarity"] = F.cosine_similarity(fake.embedding, text).mean()
@@ -86,10 +101,33 @@ def generator_loss(
         # nothing else stops G's output from growing until it overflows.
         terms["loss/range"] = F.relu(fake.images.abs() - 2).mean()
         terms["loss/g"] = terms["loss/g"] + config.range_weight * terms["loss/range"]
+    if config.energy_weight:
+        terms["loss/energy"] = energy_score(fake.images, from_bytes(photos[::2]))
+        terms["loss/g"] = terms["loss/g"] + config.energy_weight * terms["loss/energy"]
     return terms
 
 
+def energy_score(pairs: Tensor, real: Tensor) -> Tensor:
+    """Two pictures of a caption should lie near its photo, and far from each other.
+
+    Its expectation is least when the pictures vary just as the caption's photos do, so it keeps
+    the noise in use with no target for how much (Gneiting and Raftery, 2007).
+    """
+
+    def thumbnails(images: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(_precise(images).permute(0, 3, 1, 2), THUMBNAIL_SIDE)
+
+    def distance(a: Tensor, b: Tensor) -> Tensor:
+        return vector_norm((a - b).flatten(1), dim=1).mean() / a[0].numel() ** 0.5
+
+    (one, other), photo = thumbnails(pairs).unflatten(0, (-1, 2)).unbind(1), thumbnails(real)
+    return distance(one, photo) + distance(other, photo) - distance(one, other)
+
+
 def _norms(gradient: Tensor) -> Tensor:
-    precise = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-    norms: Tensor = vector_norm(precise.flatten(1), dim=1)
+    norms: Tensor = vector_norm(_precise(gradient).flatten(1), dim=1)
     return norms
+
+
+def _precise(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -14,6 +14,7 @@ from cafegan.models.pixels import from_bytes
 from cafegan.models.transformer import round_frozen_weights
 from cafegan.ranks import Ranks, pool_over_ranks
 from cafegan.training import losses
+from cafegan.training.augmentation import shifted
 from cafegan.training.backends import make_learner
 from cafegan.training.losses import Generated, Terms
 
@@ -65,7 +66,9 @@ class Step:
                 if not keep_fake:
                     fake = self._fake(part)
                 with self.autocast():
-                    terms = self.generator_loss(judge, fake, part.text, self.config.loss)
+                    terms = self.generator_loss(
+                        judge, fake, part.pixels, part.text, self.config.loss
+                    )
                 self.g.backward(terms["loss/g"] / len(parts))
             logged.append(terms)
         self.g.update()
@@ -77,13 +80,16 @@ class Step:
 
     def _real(self, part: Batch) -> tuple[Tensor, ...]:
         # The penalty is taken at what D reads, so no gradient needs to pass through CLIP.
-        return self.networks.perceive(from_bytes(part.pixels).to(part.text.dtype))[0]
+        images = from_bytes(part.pixels).to(part.text.dtype)
+        return self.networks.perceive(shifted(images, part.shifts, self.config.loss.shift))[0]
 
     def _fake(self, part: Batch) -> Generated:
-        embed = torch.is_grad_enabled() and self.config.loss.similarity_weight > 0
+        loss = self.config.loss
+        embed = torch.is_grad_enabled() and loss.similarity_weight > 0
         with self.autocast():
-            images = self.g.run(nn.Module.__call__, part.noise, part.text)
-            return Generated(images, *self.networks.perceive(images, embed))
+            images = self.g.run(nn.Module.__call__, part.noise, losses.drawn_text(part.text, loss))
+            seen = self.networks.perceive(shifted(images, part.shifts, loss.shift), embed)
+            return Generated(images, *seen)
 
 
 def autocast(config: Config, device: torch.device) -> torch.autocast:

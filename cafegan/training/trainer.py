@@ -14,13 +14,14 @@ from cafegan.data.loader import Batches
 from cafegan.devices import tensor_float32
 from cafegan.errors import CafeganError, DivergedError, UserError
 from cafegan.evaluation.passes import InterruptedScoringError, Passes
-from cafegan.models.networks import Networks
+from cafegan.models.networks import build_generator
 from cafegan.models.text import TextEncoder
 from cafegan.ranks import Ranks
 from cafegan.runs.folder import RunFolder
 from cafegan.signals import StopRequest
 from cafegan.training.acceleration import accelerated
 from cafegan.training.average import Average
+from cafegan.training.centring import centre
 from cafegan.training.inputs import Inputs, open_inputs, starting_checkpoint, starting_model
 from cafegan.training.loop import Loop
 from cafegan.training.machine import fit_to_machine, loader_workers
@@ -82,8 +83,10 @@ def _train(
     asked = config
     config = ranks.on_main(lambda: fit_to_machine(asked, networks, ranks))
     # The average has networks of its own, so that compiling the trained ones leaves it alone.
-    averaged = Networks.build(config.model, setup.clip, config.seed, ranks.device).generator
+    averaged = build_generator(config.model, setup.clip, setup.clip.vision()).to(ranks.device)
     average = Average(averaged, config, captions)
+    if origin.checkpoint is None:
+        centre(networks, captions, config, ranks)
     origin.initialise(networks, config)
     step = Step(networks, config, ranks)
     origin.restore(step, average)

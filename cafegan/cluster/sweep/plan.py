@@ -13,7 +13,7 @@ from cafegan.cluster.sweep.grid import Grid
 from cafegan.config.metrics import METRICS
 from cafegan.config.resolve import merge
 from cafegan.config.schema import Config
-from cafegan.config.settings import Settings, flag, flatten
+from cafegan.config.settings import FIELDS, Settings, flag, flatten
 from cafegan.errors import UserError
 from cafegan.reports.rows import INCIDENTAL, spelt
 from cafegan.runs.folder import RunFolder
@@ -104,8 +104,10 @@ def _weights(
     metrics: Sequence[str], given: dict[str, str], earlier: Manifest | None, out: Path
 ) -> dict[str, str | None]:
     """A network that has scored a run stays, or the table would compare unlike figures."""
-    used = {name: given.get(name) for metric in metrics if (name := METRICS[metric].replaceable)}
-    kept = earlier.weights if earlier and any(out.glob("runs/*/*/evaluations/*.json")) else {}
+    used = {name: given.get(name) for name in _replaceable(metrics)}
+    kept: dict[str, str | None] = {}
+    if earlier and any(out.glob("runs/*/*/evaluations/*.json")):
+        kept = dict.fromkeys(_replaceable(earlier.metrics)) | earlier.weights
     for name in given.keys() & kept.keys():
         if given[name] != kept[name]:
             raise UserError(
@@ -113,6 +115,10 @@ def _weights(
                 "Leave --weights out, or choose another --out."
             )
     return used | kept
+
+
+def _replaceable(metrics: Sequence[str]) -> list[str]:
+    return [name for metric in metrics if (name := METRICS[metric].replaceable)]
 
 
 def _configs(grid: Grid, chosen: Settings, out: Path) -> dict[str, Config]:
@@ -142,11 +148,13 @@ def _goal(label: str, config: Config, out: Path, before: dict[str, Settings]) ->
     runs = [RunFolder(path) for path in sorted((out / "runs" / folder).glob("seed-*"))]
     saved = [checkpoints[-1] for run in runs if (checkpoints := run.checkpoints())]
     if saved or any(JobRecord(run).live_state() for run in runs):
-        old, new = before.get(folder, {}), _lasting(config)
+        new = _lasting(config)
+        # A setting that came later than the sweep had its default then.
+        old = {name: FIELDS[name].default for name in new} | before.get(folder, new)
         changes = [
             f"with {flag(name)} {spelt(old[name])}, not {spelt(new[name])}"
             for name in new
-            if name in old and old[name] != new[name]
+            if old[name] != new[name]
         ]
         if any(checkpoint.manifest["data"] != inputs.train.fingerprint for checkpoint in saved):
             changes.append(f"on other data than {config.data}")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cafegan.config.schema import Config
+from cafegan.models.centring import centrings
 from cafegan.ranks import Ranks
 
 T = TypeVar("T")
@@ -60,14 +61,17 @@ class Learner(ABC):
         self.adam.state[parameter] = {"step": updates.to(self.device, copy=True), **state}
         return state
 
+    def _weights(self) -> dict[str, Tensor]:
+        return dict(self.network.named_parameters()) | centrings(self.network)
+
     def state(self) -> dict[str, Tensor]:
         """Live tensors. Every rank must call this together."""
-        weights = {f"weights/{n}": p.detach() for n, p in self.network.named_parameters()}
+        weights = {f"weights/{n}": w.detach() for n, w in self._weights().items()}
         return weights | self._optimiser_state()
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
-        for name, parameter in self.network.named_parameters():
-            parameter.copy_(state[f"weights/{name}"])
+        for name, weight in self._weights().items():
+            weight.copy_(state[f"weights/{name}"])
         if "updates" in state:
             self._load_optimiser_state(state)

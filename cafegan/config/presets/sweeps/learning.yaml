@@ -1,0 +1,17 @@
+# How soon each recipe learns, at a size that a CPU can train. The baselines have their tuned rates.
+size: tiny
+steps: 900
+eval_every: 300
+eval_samples: 300
+sample_every: 300
+checkpoint_every: 300
+rows:
+  cafegan:
+    optim.lr_d: 1e-3
+  cafegan-plus:
+    recipe: cafegan-plus
+  galip without EMA:
+    recipe: galip
+    optim.lr_d: 1e-3
+    ema.half_life: 0
+metrics: [fid-galip, fd-dinov2, r-precision, clipsim, diversity]
