@@ -51,11 +51,13 @@ class Pair:
         captions = [f"a small bird with {n} white spots on its black wings" for n in range(count)]
         tower = self.clip.text()
         text = tower.encode(captions)
-        shifts = torch.rand(count, 2, generator=chance)
-        self.batch = Batch(pixels, text, text.roll(-1, dims=0), noise, shifts).to(device)
+        coins = torch.arange(count) % 4 / 4
+        self.batch = Batch(pixels, text, text.roll(-1, dims=0), noise, coins).to(device)
         images = from_bytes(pixels).permute(0, 3, 1, 2).contiguous()
-        self._centred_on = from_bytes(self.batch.pixels), self.batch.text
-        inputs = images, tower.tokenize(captions), noise, shifts
+        # The same photos under two captions each, or the text would explain all of their codes.
+        texts = torch.cat([self.batch.text, self.batch.mismatched_text])
+        self._measured_on = self.batch.pixels.repeat(2, 1, 1, 1), texts
+        inputs = images, tower.tokenize(captions), noise, coins
         self.inputs = Inputs(*(x.to(device) for x in inputs))
 
     def to_float64(self) -> None:
@@ -77,7 +79,7 @@ class Pair:
             if not parameter.any():
                 spread = 0.3 if parameter.dim() == 1 else 0.3 / parameter.shape[-1] ** 0.5
                 parameter.data.copy_(spread * torch.randn(parameter.shape, generator=chance))
-        networks.centre_on(*self._centred_on)
+        networks.measure(*self._measured_on)
         for network in vars(networks).values():
             network.to(self.dtype)
         return networks

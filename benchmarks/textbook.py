@@ -16,7 +16,7 @@ import torchvision
 from torch import Tensor, nn
 
 from cafegan.config.schema import Config
-from cafegan.models.centring import centrings
+from cafegan.models.centring import measurements
 from cafegan.models.clip import RANDOM, Clip
 from cafegan.models.networks import Networks
 from cafegan.models.resnet import resnet_weights
@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
     """(batch, 3, height, width) in [-1, 1]."""
     tokens: Tensor
     noise: Tensor
-    shifts: Tensor
+    coins: Tensor
 
 
 def mlps_in(name: str) -> int:
@@ -39,7 +39,7 @@ class Weights:
 
     def __init__(self, network: nn.Module) -> None:
         self.shapes = {name: p.shape for name, p in network.named_parameters()}
-        self.statistics = centrings(network)
+        self.statistics = measurements(network)
         self.pieces = {
             name: [
                 piece.clone(memory_format=torch.contiguous_format).requires_grad_()
@@ -64,6 +64,9 @@ class Weights:
         mean = self.statistics[f"{name}.mean"].view(-1, *[1] * (x.dim() - 2))
         return (x - mean) / self.statistics[f"{name}.deviation"]
 
+    def centre_text(self, name: str, text: Tensor) -> Tensor:
+        return self.centre(name, text).renorm(2, dim=0, maxnorm=text.shape[1] ** 0.5)
+
     def linear(self, name: str, x: Tensor) -> Tensor:
         return F.linear(x, self[f"{name}.weight"], self.get(f"{name}.bias"))
 
@@ -82,6 +85,16 @@ def leaky(x: Tensor) -> Tensor:
 
 def bicubic(x: Tensor, side: int) -> Tensor:
     return x if x.shape[-1] == side else F.interpolate(x, side, mode="bicubic", antialias=True)
+
+
+def newton_schulz(x: Tensor) -> Tensor:
+    if len(x) > x.shape[1]:
+        return newton_schulz(x.T).T.contiguous()
+    x = x / x.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return x
 
 
 def open_clip_model(clip: Clip) -> nn.Module:
@@ -131,18 +144,21 @@ class Textbook:
             with torch.no_grad():
                 text = self.clip.encode_text(inputs.tokens).to(inputs.noise.dtype)
             text.requires_grad_()
-            real = self.perceive(self.shift(inputs.images.clone().requires_grad_(), inputs.shifts))
+            real = self.perceive(inputs.images.clone().requires_grad_())
             real_scales = self.features(real)
             on_real = self.logits(real_scales[-1], text)
             on_mismatch = self.logits(real_scales[-1], text.detach().roll(-1, dims=0))
-            drawn = text.detach()[torch.arange(len(text)) // 2 * 2] if loss.energy_weight else text
-            images = self.generate(inputs.noise, drawn)
-            shown = self.shift(images, inputs.shifts)
+            noise, chosen = inputs.noise, inputs.coins < loss.reconstructed_share
+            if loss.reconstruction_weight:
+                photos = bicubic(inputs.images, self.config.model.generator.side)
+                coded = 0.95 * self.code(photos, real, text) + (1 - 0.95**2) ** 0.5 * noise
+                noise = noise.where(~chosen[:, None], coded)
+            images = self.generate(noise, text)
             needs_clip = loss.similarity_weight or self.reads == "clip"
-            fake, fake_embedding = self.see(shown) if needs_clip else (None, None)
-            fake = fake if self.reads == "clip" else self.perceive(shown)
+            fake, fake_embedding = self.see(images) if needs_clip else (None, None)
+            fake = fake if self.reads == "clip" else self.perceive(images)
             fake_scales = self.features([level.detach() for level in fake])
-            on_fake = self.logits(fake_scales[-1], drawn)
+            on_fake = self.logits(fake_scales[-1], text)
 
         loss_d = F.relu(1 - on_real).mean()
         if loss.mismatch == "hinge":
@@ -166,17 +182,18 @@ class Textbook:
 
         self.adam_g.zero_grad()
         with self.autocast():
-            loss_g = -self.logits(self.features(fake)[-1], drawn).mean()
+            loss_g = -self.logits(self.features(fake)[-1], text).mean()
             if needs_clip:
-                similarity = F.cosine_similarity(fake_embedding, drawn).mean()
+                similarity = F.cosine_similarity(fake_embedding, text).mean()
                 loss_g = loss_g - loss.similarity_weight * similarity
             if loss.range_weight:
                 loss_g = loss_g + loss.range_weight * (images - images.clamp(-2, 2)).abs().mean()
-            if loss.energy_weight:
-                x, y = (F.interpolate(i, 16, mode="area") for i in (images, inputs.images[::2]))
-                for sign, a, b in ((1, x[::2], y), (1, x[1::2], y), (-1, x[::2], x[1::2])):
-                    distances = ((a - b) ** 2).mean(dim=(1, 2, 3)).sqrt()
-                    loss_g = loss_g + sign * loss.energy_weight * distances.mean()
+            if loss.reconstruction_weight:
+                error = images - photos
+                parts = [(f - r.detach()) ** 2 / 3 for f, r in zip(fake, real, strict=True)]
+                parts += [error.abs(), 10 * error.var(dim=1, correction=0, keepdim=True)]
+                distances = sum(part.mean(dim=(1, 2, 3)) for part in parts)
+                loss_g = loss_g + loss.reconstruction_weight * (chosen * distances).mean()
         self._update("g", loss_g, self.g, self.adam_g, self.scaler_g)
         return {"loss/d": loss_d.detach(), "loss/g": loss_g.detach()}
 
@@ -192,6 +209,10 @@ class Textbook:
         scaler: torch.amp.GradScaler,
     ) -> None:
         scaler.scale(loss).backward()
+        if self.config.optim.orthogonalise:
+            scaler.unscale_(adam)
+            for gradient in (w.grad for w in weights.all() if w.dim() == 4):
+                gradient.copy_(newton_schulz(gradient.flatten(1)).view(gradient.shape))
         if self.gradients is not None:
             self.gradients |= {f"{name}/{key}": g for key, g in weights.gradients().items()}
         scaler.step(adam)
@@ -200,7 +221,7 @@ class Textbook:
     def generate(self, noise: Tensor, text: Tensor) -> Tensor:
         g, shape = self.g, self.config.model.generator
         if shape.text_spread:
-            text = shape.text_spread * g.centre("centring", text)
+            text = shape.text_spread * g.centre_text("centring", text)
         if shape.project_text:
             text = g.linear("projection", text)
         c = torch.cat([noise, text], dim=1)
@@ -286,15 +307,15 @@ class Textbook:
         a_h, a_w = conv("row_gate", rows).sigmoid(), conv("column_gate", columns).sigmoid()
         return x * a_h[:, :, :, None] * a_w[:, :, None, :]
 
-    def shift(self, images: Tensor, draws: Tensor) -> Tensor:
-        side = images.shape[-1]
-        if not (reach := int(self.config.loss.shift * side)):
-            return images
-        offsets = (draws * (2 * reach + 1)).floor() - reach
-        moves = torch.eye(2, 3).to(draws).repeat(len(images), 1, 1)
-        moves[:, :, 2] = 2 * offsets.flip(1) / (side - 1)
-        places = F.affine_grid(moves, list(images.shape), align_corners=True)
-        return F.grid_sample(images.to(places), places, "nearest", "reflection", align_corners=True)
+    @torch.no_grad()
+    def code(self, photos: Tensor, levels: Sequence[Tensor], text: Tensor) -> Tensor:
+        names = "basis", "prediction", "mean", "whitening"
+        basis, prediction, mean, whitening = (self.d.statistics[f"codes.{n}"] for n in names)
+        parts = [F.interpolate(x, 4, mode="area") / x.shape[1] ** 0.5 for x in levels[1:]]
+        parts.append(0.3 * F.interpolate(photos, 8, mode="area"))
+        layout = torch.cat([part.flatten(1) for part in parts], dim=1)
+        predicted = self.d.centre_text("head.centring", text) @ prediction + mean
+        return ((layout @ basis - predicted) @ whitening).clamp(-4, 4)
 
     def perceive(self, x: Tensor) -> list[Tensor]:
         if self.reads == "clip":
@@ -304,7 +325,9 @@ class Textbook:
             return [x]
         net, levels = self.resnet, []
         unit = (bicubic(x, -(-x.shape[-1] // 16) * 16) + 1) / 2
-        x = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(unit)
+        constants = [(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]
+        mean, std = torch.tensor(constants, device=self.device)[:, :, None, None]
+        x = (unit - mean) / std
         x = net.maxpool(net.relu(net.conv1(x)))
         for n, stage in enumerate((net.layer1, net.layer2, net.layer3)):
             x = stage(x)
@@ -369,7 +392,7 @@ class Textbook:
         """(batch, patches)."""
         d = self.d
         if self.reads == "resnet":
-            turn = d.linear("head.direction", 0.5 * d.centre("head.centring", text))
+            turn = d.linear("head.direction", 0.5 * d.centre_text("head.centring", text))
             along = torch.einsum("bschw,bsc->bshw", features, turn.view(features.shape[:3]))
             plain = torch.einsum("bschw,sc->bshw", features, d["head.weight"])
             return (plain + along / features.shape[2] ** 0.5).flatten(1)

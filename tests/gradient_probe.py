@@ -24,8 +24,8 @@ SETTINGS = {
     "model.generator.channels": [16, 8],
     "model.generator.resolutions": [16, 32],
 }
-# With the least batch that four ranks can split into two micro-batches.
-RECIPES = {"cafegan": 8, "cafegan-plus": 16}
+RECIPES = "cafegan", "cafegan-plus"
+BATCH = 8  # The least that four ranks can split into two micro-batches.
 BACKENDS = {
     "ddp": {},
     "compiled": {"compile": True},
@@ -36,9 +36,8 @@ BACKENDS = {
 
 def gradients(ranks, recipe, backend, micro_batches):
     settings = SETTINGS | BACKENDS[backend] | {"micro_batches": micro_batches}
-    batch = RECIPES[recipe]
-    pair = Pair(configure(recipe, "tiny", batch, **settings))
-    slots = rank_slots(batch, micro_batches, ranks.index, ranks.count)
+    pair = Pair(configure(recipe, "tiny", BATCH, **settings))
+    slots = rank_slots(BATCH, micro_batches, ranks.index, ranks.count)
     step = Step(pair.networks(), pair.config, ranks)
     if pair.config.compile:
         compile_step(step, backend="aot_eager")

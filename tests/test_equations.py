@@ -152,7 +152,7 @@ def test_equation_11_is_the_generators_loss(game):
     similarity = sum(a @ b / (a.norm() * b.norm()) for a, b in pairs) / B
     direct = -game.d(game.fake, game.text).mean() - 4 * similarity
     fake = losses.Generated(torch.tensor([0.5, -1.5, 4.0, -3.0]), game.fake, game.embedding)
-    terms = losses.generator_loss(game.d, fake, None, game.text, LossConfig())
+    terms = losses.generator_loss(game.d, fake, game.text, LossConfig())
     assert float(terms["loss/g"]) == pytest.approx(float(direct))
-    bounded = losses.generator_loss(game.d, fake, None, game.text, LossConfig(range_weight=2))
+    bounded = losses.generator_loss(game.d, fake, game.text, LossConfig(range_weight=2))
     assert float(bounded["loss/g"]) == pytest.approx(float(direct) + 2 * (2 + 1) / 4)

@@ -52,7 +52,7 @@ def imported(request, shared, clip, tmp_path):
         text,
         others,
         golden["noise"],
-        torch.zeros(len(text), 2),
+        torch.zeros(len(text)),
     )
     return SimpleNamespace(**locals())
 

@@ -41,7 +41,8 @@ def test_pictures_have_the_stated_side_and_get_one_logit(recipe, size, clip):
     config = resolve({"recipe": recipe, "size": size, "data": "unused"}).model
     networks = Networks.build(config, type(clip)(config.clip), 0, CPU)
     with torch.no_grad():
-        images = networks.generator(torch.zeros(1, 100), text := torch.ones(1, 512))
+        noise = torch.zeros(1, config.generator.noise_width)
+        images = networks.generator(noise, text := torch.ones(1, 512))
         real = torch.zeros(1, config.crop_size, config.crop_size, 3)
         logits = [networks.discriminator(networks.perceive(x)[0], text) for x in (images, real)]
     as_dfgan = recipe.startswith("dfgan") or recipe in ("ablation-f", "ablation-d", "ablation-fd")
@@ -71,7 +72,7 @@ def test_a_recipe_resumes_exactly_and_draws_each_picture_on_its_own(recipe, tmp_
         (("--model.generator.resolutions", 8, 64, 10**5), "must not pass"),
         (("--model.generator.resolutions", 8, 64), "one value for each"),
         (("--model.generator.up-block", "normalised"), "no attention"),
-        (("--recipe", "cafegan-plus", "--micro-batches", 4), "pairs. Make it a multiple of 8"),
+        (("--loss.reconstruction-weight", 1), "unless D reads resnet"),
         (("--model.text.encoder", "damsm", "--loss.similarity-weight", 1), "must be 0"),
     ],
 )

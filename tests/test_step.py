@@ -23,6 +23,7 @@ WHOLE = {
     "loss.penalty_weight": 1e4,
     "optim.lr_d": 1e-12,
     "model.crop_size": 72,
+    "model.generator.channels": [128, 64, 32, 16, 16],
     "model.generator.resolutions": [4, 8, 16, 32, 56],
 }
 
@@ -48,8 +49,8 @@ def test_each_gradient_is_the_textbooks_in_float64(recipe):
 @pytest.mark.parametrize("recipe", ["galip", "cafegan", "cafegan-plus", "dfgan", "dfgan-plus"])
 def test_each_gradient_is_the_textbooks_with_a_cpus_kernels(recipe):
     # In float32, rounding puts about one unit in a million on the other side of its LeakyReLU's
-    # kink, which moves the gradients of all the layers before it.
-    errors = gradient_errors(pair(recipe))
+    # kink, which moves the gradients of all the layers before it. Orthogonalising magnifies that.
+    errors = gradient_errors(pair(recipe, **{"optim.orthogonalise": False}))
     assert {name: error for name, error in errors.items() if not error < 2e-2} == {}
 
 
@@ -63,6 +64,12 @@ def test_the_generator_is_judged_by_the_updated_discriminator():
 def test_micro_batches_leave_gradients_alone_without_batch_norm():
     split = pair("galip", micro_batches=2).product_gradients()
     assert max(relative_errors(split, pair("galip").product_gradients()).values()) < 1e-3
+
+
+def test_a_second_micro_batch_is_drawn_from_its_own_photos_codes():
+    plain = {"model.generator.up_block": "plain", "optim.orthogonalise": False}
+    one, two = (pair("cafegan-plus", micro_batches=n, **plain).product_gradients() for n in (1, 2))
+    assert max(relative_errors(two, one).values()) < 1e-3
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -215,11 +215,11 @@ class TestAFinishedSweep:
     def test_a_setting_that_is_newer_than_the_sweep_cannot_change_either(self):
         sweep = Sweep.open(self.out)
         for settings in sweep.manifest.settings.values():
-            del settings["loss.shift"]
+            del settings["optim.orthogonalise"]
         sweep.save()
         assert self.left() == []
-        with pytest.raises(UserError, match=r"with --loss\.shift 0\.0, not 0\.1"):
-            self.plan(**{"loss.shift": 0.1})
+        with pytest.raises(UserError, match=r"with --optim\.orthogonalise False, not True"):
+            self.plan(**{"optim.orthogonalise": True})
 
     def test_other_data_is_refused(self, tmp_path):
         write_dataset("shapes", list_shapes(16, 2), other := tmp_path / "other")

@@ -151,14 +151,10 @@ class LossConfig(Section):
     """Weight of a penalty on pixels beyond twice their range. It is not in the papers."""
     mismatch: Literal["hinge", "ranked"] = "hinge"
     """A photo with another's caption counts as fake, or must only rank below the true pair."""
-    energy_weight: NonNegativeFloat = 0.0
-    """Weight of the energy score, for which G draws half of the captions twice each."""
-    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.0
-    """Move each picture that D sees at random, by up to this share of its side."""
-
-    @property
-    def draws_per_caption(self) -> int:
-        return 2 if self.energy_weight else 1
+    reconstruction_weight: NonNegativeFloat = 0.0
+    """Weight of the distance from a photo to the picture that G draws from its code."""
+    reconstructed_share: Annotated[float, Field(ge=0, le=1)] = 0.7
+    """With that weight, the share of pictures drawn from codes and not from plain noise."""
 
 
 class OptimConfig(Section):
@@ -170,6 +166,8 @@ class OptimConfig(Section):
     """Adam's first decay."""
     beta2: Decay = 0.9
     """Adam's second decay."""
+    orthogonalise: bool = False
+    """Even out the singular values of each convolution's gradient, before Adam sees it."""
 
 
 class EmaConfig(Section):
@@ -261,6 +259,12 @@ class Config(Section):
     def _similarity_has_clip(self) -> Self:
         if self.loss.similarity_weight and self.model.text.encoder != "clip":
             raise ValueError("with DAMSM's text, --loss.similarity-weight must be 0")
+        return self
+
+    @model_validator(mode="after")
+    def _reconstruction_has_codes(self) -> Self:
+        if self.loss.reconstruction_weight and self.model.discriminator.reads != "resnet":
+            raise ValueError("unless D reads resnet, --loss.reconstruction-weight must be 0")
         return self
 
     @model_validator(mode="after")

@@ -26,8 +26,8 @@ class Batch(NamedTuple):
     text: Tensor
     mismatched_text: Tensor
     noise: Tensor
-    shifts: Tensor
-    """Two numbers in [0, 1) for each sample."""
+    coins: Tensor
+    """A number in [0, 1) for each sample."""
 
     def to(self, device: torch.device) -> "Batch":
         # Only pinned memory is safe to copy from without waiting.
@@ -71,7 +71,7 @@ class Batches(Dataset[Batch | CafeganError]):
         others = plan.mismatched_slots[self.slots]
         text = self.captions.embeddings(samples, own)
         mismatched = self.captions.embeddings(plan.samples[others], plan.captions[others])
-        drawn = plan.noise[self.slots], plan.shifts[self.slots]
+        drawn = plan.noise[self.slots], plan.coins[self.slots]
         return Batch(*map(torch.from_numpy, (pixels, text, mismatched, *drawn)))
 
     def stream(

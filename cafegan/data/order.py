@@ -87,7 +87,7 @@ class Plan(NamedTuple):
     mismatched_slots: Integers
     views: NDArray[np.float64]
     noise: NDArray[np.float32]
-    shifts: NDArray[np.float32]
+    coins: NDArray[np.float32]
 
 
 def plan_step(
@@ -107,7 +107,7 @@ def plan_step(
         mismatched_slots=np.argsort(by_lane)[(by_lane + 1) % batch_size],
         views=rng.random((batch_size, 3)),
         noise=rng.standard_normal((batch_size, noise_width), dtype=np.float32),
-        shifts=rng.random((batch_size, 2), dtype=np.float32),
+        coins=rng.random(batch_size, dtype=np.float32),
     )
 
 

@@ -1,7 +1,7 @@
 """The discriminators, which judge a picture's pixels or frozen features against a caption."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice, pairwise
 from typing import cast
 
 import torch
@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cafegan.config.schema import DiscriminatorConfig
-from cafegan.models.centring import Centring
+from cafegan.models.centring import Centring, TextCentring
 from cafegan.models.clip import VisionTower
+from cafegan.models.codes import Codes, layout
 from cafegan.models.layers import SLOPE, Conv, halve, leaky_relu
 from cafegan.models.resnet import WIDTHS, Resnet
 
 TEXT_SPREAD = 0.5
+BATCHES_TO_CENTRE_ON = 16
 
 
 class Discriminator(nn.Module):
@@ -25,8 +27,12 @@ class Discriminator(nn.Module):
     def look(self, images: Tensor) -> tuple[Tensor, ...]:
         return (images,)
 
-    def centre_on(self, images: Tensor, text: Tensor) -> None:
-        """Measure whatever it needs of the training data."""
+    def measure(self, batches: Iterable[Tensor], text: Tensor) -> None:
+        """Measure whatever it needs of the training photos and their captions."""
+
+    def code(self, images: Tensor, levels: Sequence[Tensor], text: Tensor) -> Tensor:
+        """The noise from which G should draw each of these photos."""
+        raise NotImplementedError
 
     def features(self, levels: Sequence[Tensor]) -> list[Tensor]:
         """The trainable features at each scale. The head reads the last."""
@@ -87,7 +93,9 @@ class ResnetDiscriminator(Discriminator):
 
     head: "PatchHead"
 
-    def __init__(self, config: DiscriminatorConfig, text_width: int, resnet: Resnet) -> None:
+    def __init__(
+        self, config: DiscriminatorConfig, text_width: int, noise_width: int, resnet: Resnet
+    ) -> None:
         super().__init__()
         self.resnet, width = resnet, config.head_channels
         self.centrings = nn.ModuleList(map(Centring, WIDTHS))
@@ -103,16 +111,24 @@ class ResnetDiscriminator(Discriminator):
             for inputs, (first, second) in zip(WIDTHS, shapes, strict=True)
         )
         self.head = PatchHead(len(WIDTHS), width, text_width)
+        self.codes = Codes(WIDTHS[1:], text_width, noise_width)
 
     def look(self, images: Tensor) -> tuple[Tensor, ...]:
         levels = zip(self.centrings, self.resnet(images), strict=True)
         return tuple(centring(level) for centring, level in levels)
 
-    def centre_on(self, images: Tensor, text: Tensor) -> None:
-        parts = zip(*map(self.resnet, images.split(16)), strict=True)
-        for centring, level in zip(self.centrings, parts, strict=True):
-            cast(Centring, centring).fit(torch.cat(level))
+    def measure(self, batches: Iterable[Tensor], text: Tensor) -> None:
+        first = list(islice(later := iter(batches), BATCHES_TO_CENTRE_ON))
+        stages = zip(*map(self.resnet, first), strict=True)
+        for centring, maps in zip(self.centrings, stages, strict=True):
+            cast(Centring, centring).fit(torch.cat(maps))
         self.head.centring.fit(text)
+        layouts = [layout(images, self.look(images)[1:]) for images in chain(first, later)]
+        self.codes.fit(torch.cat(layouts), self.head.centring(text) / TEXT_SPREAD)
+
+    def code(self, images: Tensor, levels: Sequence[Tensor], text: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, enabled=False):
+            return self.codes(layout(images, levels[1:]), self.head.centring(text) / TEXT_SPREAD)
 
     def features(self, levels: Sequence[Tensor]) -> list[Tensor]:
         return [torch.stack([judge(x) for judge, x in zip(self.judges, levels, strict=True)], 1)]
@@ -175,7 +191,7 @@ class PatchHead(nn.Module):
 
     def __init__(self, stages: int, width: int, text_width: int) -> None:
         super().__init__()
-        self.centring = Centring(text_width, TEXT_SPREAD)
+        self.centring = TextCentring(text_width, TEXT_SPREAD)
         self.direction = nn.Linear(text_width, stages * width, bias=False)
         nn.init.zeros_(self.direction.weight)
         self.weight = nn.Parameter(torch.empty(stages, width).uniform_(-1, 1) / width**0.5)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cafegan.config.schema import GeneratorConfig
 from cafegan.errors import UserError
 from cafegan.models.blocks import FusionBlock, NormalisedUpBlock, UpBlock
-from cafegan.models.centring import Centring
+from cafegan.models.centring import TextCentring
 from cafegan.models.clip import VisionTower
 from cafegan.models.layers import SLOPE, Conv
 
@@ -30,7 +30,8 @@ class Generator(nn.Module):
                 f"--model.generator.resolutions must start at CLIP's grid, {self.grid}, or above."
             )
 
-        self.centring = Centring(text_width, config.text_spread) if config.text_spread else None
+        spread = config.text_spread
+        self.centring = TextCentring(text_width, spread) if spread else None
         self.projection = _identity(text_width) if config.project_text else nn.Identity()
         stem_width = condition_width if config.text_in_stem else config.noise_width
         stem_channels = config.fusion_channels if vit else config.channels[0]

@@ -15,7 +15,7 @@ from cafegan.models.discriminator import (
     ResnetDiscriminator,
 )
 from cafegan.models.generator import Generator
-from cafegan.models.pixels import resized
+from cafegan.models.pixels import from_bytes, resized
 from cafegan.models.resnet import Resnet, resnet_weights
 from cafegan.models.text import text_width
 
@@ -31,7 +31,9 @@ def build_discriminator(config: ModelConfig, clip: Clip, vit: VisionTower | None
         return PixelDiscriminator(config.discriminator, width, side)
     if config.discriminator.reads == "resnet":
         resnet = Resnet(resnet_weights(pretrained=config.clip.pretrained != RANDOM))
-        return ResnetDiscriminator(config.discriminator, width, resnet)
+        return ResnetDiscriminator(
+            config.discriminator, width, config.generator.noise_width, resnet
+        )
     assert vit is not None
     return ClipDiscriminator(config.discriminator, width, vit)
 
@@ -62,7 +64,8 @@ class Networks:
         return levels or self.discriminator.look(resized(images, side)), embedding
 
     @torch.no_grad()
-    def centre_on(self, images: Tensor, text: Tensor) -> None:
+    def measure(self, pixels: Tensor, text: Tensor) -> None:
         if self.generator.centring:
             self.generator.centring.fit(text)
-        self.discriminator.centre_on(resized(images, self.generator.config.side), text)
+        side = self.generator.config.side
+        self.discriminator.measure((resized(from_bytes(x), side) for x in pixels.split(16)), text)

@@ -48,10 +48,9 @@ def open_inputs(config: Config, ranks: int) -> Inputs:
 
 def check_batch(config: Config, ranks: int) -> None:
     parts = config.micro_batches or 1
-    unit = ranks * parts * config.loss.draws_per_caption
+    unit = ranks * parts
     if config.batch_size % unit:
         micro = f" of {parts} micro-batches" if parts > 1 else ""
-        micro += ", in the energy score's pairs" if config.loss.energy_weight else ""
         raise UserError(
             f"--batch-size {config.batch_size} does not divide among {ranks} rank(s){micro}. "
             f"Make it a multiple of {unit}, or change the ranks or --micro-batches."

@@ -10,10 +10,17 @@ from torch.linalg import vector_norm
 
 from cafegan.config.schema import LossConfig
 from cafegan.models.discriminator import Discriminator, per_sample
-from cafegan.models.pixels import from_bytes
 
 Terms = dict[str, Tensor]
-THUMBNAIL_SIDE = 16
+CHROMA_WEIGHT = 10
+
+
+class Originals(NamedTuple):
+    """A batch's photos. G draws the `chosen` ones from their codes."""
+
+    images: Tensor
+    levels: tuple[Tensor, ...]
+    chosen: Tensor
 
 
 class Generated(NamedTuple):
@@ -21,11 +28,7 @@ class Generated(NamedTuple):
     levels: tuple[Tensor, ...]
     embedding: Tensor | None
     """CLIP's, which is not computed when the similarity has no weight."""
-
-
-def drawn_text(text: Tensor, config: LossConfig) -> Tensor:
-    """The caption of each generated picture. For the energy score, neighbours share one."""
-    return text[::2].repeat_interleave(2, dim=0) if config.energy_weight else text
+    originals: Originals | None = None
 
 
 def discriminator_loss(
@@ -53,7 +56,7 @@ def discriminator_loss(
         _, judged = judge_real(real, text)
     on_real, on_mismatch, *real_features = judged
     fake_features = discriminator.features(fake)
-    (on_fake,) = discriminator.head(fake_features[-1], drawn_text(text, config))
+    (on_fake,) = discriminator.head(fake_features[-1], text)
 
     terms["hinge/real"] = F.relu(1 - on_real).mean()
     terms["hinge/fake"] = F.relu(1 + on_fake).mean()
@@ -84,14 +87,9 @@ def feature_regulariser(real: Sequence[Tensor], fake: Sequence[Tensor]) -> Tenso
 
 
 def generator_loss(
-    discriminator: Discriminator,
-    fake: Generated,
-    photos: Tensor,
-    text: Tensor,
-    config: LossConfig,
+    discriminator: Discriminator, fake: Generated, text: Tensor, config: LossConfig
 ) -> Terms:
     """Equation 11. `loss/g` is the total."""
-    text = drawn_text(text, config)
     terms = {"loss/g": -discriminator(fake.levels, text).mean()}
     if fake.embedding is not None:
         terms["similarity"] = F.cosine_similarity(fake.embedding, text).mean()
@@ -101,27 +99,24 @@ def generator_loss(
         # nothing else stops G's output from growing until it overflows.
         terms["loss/range"] = F.relu(fake.images.abs() - 2).mean()
         terms["loss/g"] = terms["loss/g"] + config.range_weight * terms["loss/range"]
-    if config.energy_weight:
-        terms["loss/energy"] = energy_score(fake.images, from_bytes(photos[::2]))
-        terms["loss/g"] = terms["loss/g"] + config.energy_weight * terms["loss/energy"]
+    if fake.originals is not None:
+        terms["loss/reconstruction"] = distance = reconstruction(fake, fake.originals)
+        terms["loss/g"] = terms["loss/g"] + config.reconstruction_weight * distance
     return terms
 
 
-def energy_score(pairs: Tensor, real: Tensor) -> Tensor:
-    """Two pictures of a caption should lie near its photo, and far from each other.
+def reconstruction(fake: Generated, originals: Originals) -> Tensor:
+    """How far pictures lie from their photos: in D's frozen features, in pixels and in hue."""
+    levels = zip(fake.levels, originals.levels, strict=True)
+    features = torch.stack([_means((_precise(f) - r).square()) for f, r in levels]).mean(dim=0)
+    error = _precise(fake.images) - originals.images
+    # An absolute error is least at the median, which would leave every rare colour out.
+    chroma = (error - error.mean(dim=-1, keepdim=True)).square()
+    return (originals.chosen * (features + _means(error.abs() + CHROMA_WEIGHT * chroma))).mean()
 
-    Its expectation is least when the pictures vary just as the caption's photos do, so it keeps
-    the noise in use with no target for how much (Gneiting and Raftery, 2007).
-    """
 
-    def thumbnails(images: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(_precise(images).permute(0, 3, 1, 2), THUMBNAIL_SIDE)
-
-    def distance(a: Tensor, b: Tensor) -> Tensor:
-        return vector_norm((a - b).flatten(1), dim=1).mean() / a[0].numel() ** 0.5
-
-    (one, other), photo = thumbnails(pairs).unflatten(0, (-1, 2)).unbind(1), thumbnails(real)
-    return distance(one, photo) + distance(other, photo) - distance(one, other)
+def _means(x: Tensor) -> Tensor:
+    return x.flatten(1).mean(dim=1)
 
 
 def _norms(gradient: Tensor) -> Tensor:

@@ -54,7 +54,6 @@ def _micro_batches(config: Config, networks: Networks, ranks: Ranks) -> int:
     room = USABLE_MEMORY[ranks.device.type] * memory_bytes(ranks.device)
     room -= RESERVED_BYTES + BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in trained)
     share, most = config.batch_size // ranks.count, room / (PEAK_PER_KEPT_BYTE * per_sample)
-    share, most = share // config.loss.draws_per_caption, most / config.loss.draws_per_caption
     parts = next((n for n in range(1, share) if share % n == 0 and share / n <= most), share)
     if parts > 1:
         say(f"To fit in memory, each batch is split into {parts} micro-batches.")

@@ -10,15 +10,16 @@ from cafegan.config.schema import Config
 from cafegan.data.loader import Batch
 from cafegan.models.layers import batch_norms
 from cafegan.models.networks import Networks
-from cafegan.models.pixels import from_bytes
+from cafegan.models.pixels import from_bytes, resized
 from cafegan.models.transformer import round_frozen_weights
 from cafegan.ranks import Ranks, pool_over_ranks
 from cafegan.training import losses
-from cafegan.training.augmentation import shifted
 from cafegan.training.backends import make_learner
-from cafegan.training.losses import Generated, Terms
+from cafegan.training.losses import Generated, Originals, Terms
 
 HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# The rest is noise, which fills the gaps between the photos' codes.
+SHARE_OF_CODE = 0.95
 
 
 class Step:
@@ -44,13 +45,14 @@ class Step:
         logged: list[Terms] = []
 
         for part in parts:
+            real = self._real(part)
             with torch.set_grad_enabled(keep_fake):
-                fake = self._fake(part)
+                fake = self._fake(part, real)
             with self.d.accumulating(last=part is parts[-1]):
                 with self.autocast():
                     terms = self.d.run(
                         self.discriminator_loss,
-                        self._real(part),
+                        real,
                         tuple(level.detach() for level in fake.levels),
                         part.text,
                         part.mismatched_text,
@@ -66,9 +68,7 @@ class Step:
                 if not keep_fake:
                     fake = self._fake(part)
                 with self.autocast():
-                    terms = self.generator_loss(
-                        judge, fake, part.pixels, part.text, self.config.loss
-                    )
+                    terms = self.generator_loss(judge, fake, part.text, self.config.loss)
                 self.g.backward(terms["loss/g"] / len(parts))
             logged.append(terms)
         self.g.update()
@@ -80,16 +80,26 @@ class Step:
 
     def _real(self, part: Batch) -> tuple[Tensor, ...]:
         # The penalty is taken at what D reads, so no gradient needs to pass through CLIP.
-        images = from_bytes(part.pixels).to(part.text.dtype)
-        return self.networks.perceive(shifted(images, part.shifts, self.config.loss.shift))[0]
+        with self.autocast():
+            return self.networks.perceive(_photos(part))[0]
 
-    def _fake(self, part: Batch) -> Generated:
-        loss = self.config.loss
+    def _fake(self, part: Batch, real: tuple[Tensor, ...] = ()) -> Generated:
+        loss, noise, originals = self.config.loss, part.noise, None
+        if loss.reconstruction_weight:
+            photos = resized(_photos(part), self.config.model.generator.side)
+            chosen = part.coins < loss.reconstructed_share
+            originals = Originals(photos, real or self._real(part), chosen)
+            code = self.networks.discriminator.code(photos, originals.levels, part.text)
+            coded = SHARE_OF_CODE * code + (1 - SHARE_OF_CODE**2) ** 0.5 * noise
+            noise = torch.where(chosen[:, None], coded, noise)
         embed = torch.is_grad_enabled() and loss.similarity_weight > 0
         with self.autocast():
-            images = self.g.run(nn.Module.__call__, part.noise, losses.drawn_text(part.text, loss))
-            seen = self.networks.perceive(shifted(images, part.shifts, loss.shift), embed)
-            return Generated(images, *seen)
+            images = self.g.run(nn.Module.__call__, noise, part.text)
+            return Generated(images, *self.networks.perceive(images, embed), originals)
+
+
+def _photos(part: Batch) -> Tensor:
+    return from_bytes(part.pixels).to(part.text.dtype)
 
 
 def autocast(config: Config, device: torch.device) -> torch.autocast:

@@ -21,10 +21,10 @@ from cafegan.runs.folder import RunFolder
 from cafegan.signals import StopRequest
 from cafegan.training.acceleration import accelerated
 from cafegan.training.average import Average
-from cafegan.training.centring import centre
 from cafegan.training.inputs import Inputs, open_inputs, starting_checkpoint, starting_model
 from cafegan.training.loop import Loop
 from cafegan.training.machine import fit_to_machine, loader_workers
+from cafegan.training.measuring import measure_data
 from cafegan.training.origin import Origin
 from cafegan.training.progress import Progress
 from cafegan.training.reporting import refresh_report
@@ -85,9 +85,9 @@ def _train(
     # The average has networks of its own, so that compiling the trained ones leaves it alone.
     averaged = build_generator(config.model, setup.clip, setup.clip.vision()).to(ranks.device)
     average = Average(averaged, config, captions)
-    if origin.checkpoint is None:
-        centre(networks, captions, config, ranks)
     origin.initialise(networks, config)
+    if origin.checkpoint is None:
+        measure_data(networks, captions, config, ranks)
     step = Step(networks, config, ranks)
     origin.restore(step, average)
     ranks.on_main(lambda: run.write_config(config))

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from cafegan.config.schema import Config
 from cafegan.ranks import Ranks
 from cafegan.training.backends.learner import Learner
+from cafegan.training.backends.orthogonal import orthogonalised
 
 T = TypeVar("T")
 
@@ -53,6 +54,11 @@ class DdpLearner(Learner):
         self.scaler.scale(loss).backward()
 
     def update(self) -> None:
+        if self.kernels_to_orthogonalise:
+            self.scaler.unscale_(self.adam)
+        for kernel in self.kernels_to_orthogonalise:
+            assert kernel.grad is not None
+            kernel.grad.copy_(orthogonalised(kernel.grad))
         self.scaler.step(self.adam)
         self.scaler.update()
         self.adam.zero_grad()

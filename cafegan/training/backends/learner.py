@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cafegan.config.schema import Config
-from cafegan.models.centring import centrings
+from cafegan.models.centring import measurements
 from cafegan.ranks import Ranks
 
 T = TypeVar("T")
@@ -34,6 +34,8 @@ class Learner(ABC):
         )
         # With beta1 = 0 the first moment is only the last gradient, and is never read again.
         self.moments = ("exp_avg", "exp_avg_sq") if beta1 else ("exp_avg_sq",)
+        kernels = [parameter for parameter in network.parameters() if parameter.dim() == 4]
+        self.kernels_to_orthogonalise = kernels if config.optim.orthogonalise else []
 
     @abstractmethod
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
@@ -62,7 +64,7 @@ class Learner(ABC):
         return state
 
     def _weights(self) -> dict[str, Tensor]:
-        return dict(self.network.named_parameters()) | centrings(self.network)
+        return dict(self.network.named_parameters()) | measurements(self.network)
 
     def state(self) -> dict[str, Tensor]:
         """Live tensors. Every rank must call this together."""

@@ -13,6 +13,7 @@ from cafegan.config.schema import Config
 from cafegan.errors import UserError
 from cafegan.ranks import Ranks
 from cafegan.training.backends.learner import Learner
+from cafegan.training.backends.orthogonal import orthogonalised
 
 T = TypeVar("T")
 
@@ -53,6 +54,9 @@ class ZeroLearner(Learner):
         self.engine.backward(loss, scale_wrt_gas=False)
 
     def update(self) -> None:
+        utils = self.deepspeed.utils
+        for kernel in self.kernels_to_orthogonalise:
+            utils.safe_set_full_grad(kernel, orthogonalised(utils.safe_get_full_grad(kernel)))
         self.engine.step()
 
     def load(self, state: Mapping[str, Tensor]) -> None:

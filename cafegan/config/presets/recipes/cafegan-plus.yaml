@@ -1,7 +1,10 @@
-# CAFE-GAN's F-module, with the up blocks, discriminator and losses that learnt fastest on birds.
+# What learnt fastest on birds: see docs/results.md.
 model:
   generator:
-    text_spread: 0.3
+    noise_width: 32
+    text_spread: 0.2
+    project_text: false
+    f_module: false
     up_block: normalised
     up_attention: false
   discriminator:
@@ -11,5 +14,6 @@ loss:
   penalty_weight: 0
   regulariser_weight: 0
   mismatch: ranked
-  energy_weight: 2
-  shift: 0.125
+  reconstruction_weight: 8
+optim:
+  orthogonalise: true

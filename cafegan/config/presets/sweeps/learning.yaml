@@ -10,6 +10,8 @@ rows:
     optim.lr_d: 1e-3
   cafegan-plus:
     recipe: cafegan-plus
+    steps: 450
+    eval_every: 150
   galip without EMA:
     recipe: galip
     optim.lr_d: 1e-3

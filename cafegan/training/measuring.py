@@ -8,23 +8,23 @@ from torch import Tensor
 from cafegan.config.schema import Config
 from cafegan.data.captions import CaptionCache
 from cafegan.data.loader import Batches
-from cafegan.models.centring import centrings
+from cafegan.models.centring import measurements
 from cafegan.models.networks import Networks
-from cafegan.models.pixels import from_bytes
 from cafegan.ranks import Ranks
 
-SAMPLES = 256
+MOST_SAMPLES, MOST_CROPS_OF_A_PHOTO = 2048, 8
 
 
-def centre(networks: Networks, captions: CaptionCache, config: Config, ranks: Ranks) -> None:
+def measure_data(networks: Networks, captions: CaptionCache, config: Config, ranks: Ranks) -> None:
     """On the run's first batches, which only one rank has to read."""
-    live = [*centrings(networks.generator).values(), *centrings(networks.discriminator).values()]
+    trained = networks.generator, networks.discriminator
+    live = [statistic for network in trained for statistic in measurements(network).values()]
 
     def measure() -> list[Tensor]:
-        steps = range(ceil(min(SAMPLES, len(captions.index)) / config.batch_size))
+        samples = min(MOST_SAMPLES, MOST_CROPS_OF_A_PHOTO * len(captions.index))
+        steps = range(ceil(samples / config.batch_size))
         pixels, text, *_ = zip(*map(Batches(captions, config).batch, steps), strict=True)
-        photos, embeddings = (torch.cat(x)[:SAMPLES].to(ranks.device) for x in (pixels, text))
-        networks.centre_on(from_bytes(photos), embeddings)
+        networks.measure(*(torch.cat(x)[:samples].to(ranks.device) for x in (pixels, text)))
         return [statistic.cpu() for statistic in live]
 
     if live:

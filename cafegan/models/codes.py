@@ -1,0 +1,73 @@
+"""A photo's code: the noise from which G should draw that photo, given its caption.
+
+It is the leading principal components of the photo's layout, less what the caption predicts of
+them, and whitened. So codes are spread like the noise, and G must take the rest from the text.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cafegan.models.centring import Measured
+
+MAP_SIDE, THUMBNAIL_SIDE, THUMBNAIL_WEIGHT = 4, 8, 0.3
+# With few photos some directions hardly vary, and whitening would blow up a new crop's.
+LEAST_RELATIVE_VARIANCE, LARGEST_CODE = 0.01, 4
+
+
+def layout(images: Tensor, maps: Sequence[Tensor]) -> Tensor:
+    """Where things are, from coarse feature maps, and their colours, from a thumbnail."""
+
+    def pooled(x: Tensor, side: int) -> Tensor:
+        return F.adaptive_avg_pool2d(x.to(images.dtype).permute(0, 3, 1, 2), side).flatten(1)
+
+    places = [pooled(x, MAP_SIDE) / x.shape[-1] ** 0.5 for x in maps]
+    return torch.cat([*places, THUMBNAIL_WEIGHT * pooled(images, THUMBNAIL_SIDE)], dim=1)
+
+
+class Codes(Measured):
+    basis: Tensor
+    mean: Tensor
+    prediction: Tensor
+    whitening: Tensor
+
+    def __init__(self, map_widths: Sequence[int], text_width: int, width: int) -> None:
+        super().__init__()
+        inputs = sum(map_widths) * MAP_SIDE**2 + 3 * THUMBNAIL_SIDE**2
+        self.register_buffer("basis", torch.zeros(inputs, width))
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("prediction", torch.zeros(text_width, width))
+        self.register_buffer("whitening", torch.zeros(width, width))
+
+    def fit(self, layouts: Tensor, text: Tensor) -> None:
+        """`text` is centred. A fine-tune keeps the basis that G knows, and measures the rest."""
+        layouts, text = layouts.cpu().double(), text.cpu().double()  # MPS has no float64.
+        if not self.basis.any():
+            components = _principal_components(layouts, len(self.mean))
+            self.basis[:, : components.shape[1]] = components.to(self.basis)
+        codes = layouts @ self.basis.cpu().double()
+
+        deviations, centred = codes - codes.mean(dim=0), text - text.mean(dim=0)
+        ridge = len(text) * torch.eye(text.shape[1])
+        prediction = torch.linalg.solve(centred.T @ centred + ridge, centred.T @ deviations)
+        rest = codes - text @ prediction
+
+        variances, axes = torch.linalg.eigh(torch.atleast_2d(rest.T.cov(correction=0)))
+        least = LEAST_RELATIVE_VARIANCE * variances.mean() + 1e-8
+        self.mean.copy_(rest.mean(dim=0).float())
+        self.prediction.copy_(prediction.float())
+        # Of all whitenings, the symmetric one turns the axes least.
+        self.whitening.copy_((axes * variances.maximum(least).rsqrt() @ axes.T).float())
+
+    def forward(self, layouts: Tensor, text: Tensor) -> Tensor:
+        rest = layouts @ self.basis - text @ self.prediction - self.mean
+        return (rest @ self.whitening).clamp(-LARGEST_CODE, LARGEST_CODE)
+
+
+def _principal_components(rows: Tensor, count: int) -> Tensor:
+    """As unit columns. There are fewer rows than features, so their own products are cheaper."""
+    rows = rows - rows.mean(dim=0)
+    mixtures = torch.linalg.eigh(rows @ rows.T).eigenvectors.flip(1)[:, : min(count, len(rows) - 1)]
+    return F.normalize(rows.T @ mixtures, dim=0)
