@@ -93,12 +93,14 @@ def train(run: Path, data: Path, *flags: Any) -> RunFolder:
 
 def half_precision(figures: Figures, data: Path, out: Path) -> None:
     """Each recipe takes eager steps in both half precisions, with gradients near float32's."""
-    still = {"optim.lr_d": 1e-12}
+    still = {"optim.lr_d": 1e-12, "optim.orthogonalise": False}  # That would magnify rounding.
     for recipe in preset_names("recipe"):
         with tensor_float32(False):
             true = paper_pair(recipe, 8, **still).product_gradients()
         for precision, tolerance in GRADIENT_TOLERANCE.items():
             pair = paper_pair(recipe, 8, precision=precision, **still)
+            if pair.config.model.discriminator.reads == "resnet":
+                tolerance *= 3  # Rounding flips its ReLUs too.
             if precision == "fp16":  # The first scale is too high by design, and skips steps.
                 for learner in (pair.product.g, pair.product.d):
                     learner.scaler = torch.amp.GradScaler(init_scale=1024)

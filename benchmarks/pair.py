@@ -56,7 +56,7 @@ class Pair:
         images = from_bytes(pixels).permute(0, 3, 1, 2).contiguous()
         # The same photos under two captions each, or the text would explain all of their codes.
         texts = torch.cat([self.batch.text, self.batch.mismatched_text])
-        self._measured_on = self.batch.pixels.repeat(2, 1, 1, 1), texts
+        self._measured_on = [self.batch.pixels] * 2, texts
         inputs = images, tower.tokenize(captions), noise, coins
         self.inputs = Inputs(*(x.to(device) for x in inputs))
 

@@ -11,7 +11,7 @@ from cafegan.config.resolve import resolve
 from cafegan.data.sources.shapes import list_shapes
 from cafegan.data.writer import write_dataset
 from cafegan.models.centring import TextCentring
-from cafegan.models.codes import LARGEST_CODE, Codes
+from cafegan.models.codes import LARGEST_CODE, Codes, layout
 from cafegan.training.backends.orthogonal import orthogonalised
 
 LAYOUT_WIDTH = 16 + 192
@@ -30,6 +30,13 @@ def test_new_photos_codes_are_spread_like_noise_and_leave_out_what_the_caption_s
     torch.testing.assert_close(found.T.cov(), torch.eye(3), atol=0.15, rtol=0)
     correlations = torch.cat([found, text[1000:], poses[1000:]], dim=1).T.corrcoef()[:3]
     assert correlations[:, 3:5].abs().max() < 0.15 and correlations[:, 5].norm() > 0.9
+
+
+@given(st.integers(1, 20))
+def test_a_layout_holds_the_means_of_cells(side):
+    x = normal(2, side, side, 4)
+    cells = [torch.nn.functional.adaptive_avg_pool2d(x.movedim(3, 1), n).flatten(1) for n in (4, 8)]
+    torch.testing.assert_close(layout(x, [x]), torch.cat([cells[0] / 2, 0.3 * cells[1]], dim=1))
 
 
 @given(st.integers(1, 6), st.integers(1, 8), st.booleans())

@@ -51,7 +51,9 @@ def test_each_gradient_is_the_textbooks_with_a_cpus_kernels(recipe):
     # In float32, rounding puts about one unit in a million on the other side of its LeakyReLU's
     # kink, which moves the gradients of all the layers before it. Orthogonalising magnifies that.
     errors = gradient_errors(pair(recipe, **{"optim.orthogonalise": False}))
-    assert {name: error for name, error in errors.items() if not error < 2e-2} == {}
+    # Through the ResNet, the textbook's own float32 lies up to 2% from its float64.
+    limit = 0.1 if recipe == "cafegan-plus" else 2e-2
+    assert {name: error for name, error in errors.items() if not error < limit} == {}
 
 
 def test_the_generator_is_judged_by_the_updated_discriminator():
@@ -73,15 +75,27 @@ def test_a_second_micro_batch_is_drawn_from_its_own_photos_codes():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("recipe", ["cafegan", "dfgan-plus"])
+@pytest.mark.parametrize("recipe", ["cafegan", "cafegan-plus", "dfgan-plus"])
 def test_half_precision_is_close_to_float32(recipe, precision):
-    gentle = {"loss.penalty_weight": 2, "loss.similarity_weight": 0}
+    gentle = {"loss.penalty_weight": 2, "loss.similarity_weight": 0, "optim.orthogonalise": False}
     half = pair(recipe, precision=precision, **gentle)
     for learner in (half.product.g, half.product.d):
         learner.scaler = torch.amp.GradScaler("cpu", 256, enabled=precision == "fp16")
     errors = relative_errors(half.product_gradients(), pair(recipe, **gentle).product_gradients())
-    assert 1e-5 < errors["d"] < 0.1
-    assert 1e-5 < errors["g"] < 0.3
+    kinks = 2.5 if recipe == "cafegan-plus" else 1  # Rounding flips the ResNet's ReLUs too.
+    assert 1e-5 < errors["d"] < 0.1 * kinks
+    assert 1e-5 < errors["g"] < 0.3 * kinks
+
+
+def test_orthogonalised_gradients_do_not_depend_on_the_loss_scale():
+    def gradients(scale):
+        both = pair("cafegan-plus")
+        for learner in (both.product.g, both.product.d):
+            learner.scaler = torch.amp.GradScaler("cpu", scale)
+        return both.product_gradients()
+
+    kernel = "g/up.1.convs.1.weight"
+    torch.testing.assert_close(gradients(256)[kernel], gradients(1)[kernel])
 
 
 @pytest.mark.parametrize("recipe", ["cafegan", "cafegan-plus", "dfgan-plus"])

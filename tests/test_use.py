@@ -132,3 +132,10 @@ def test_a_model_loads_by_its_name_on_the_hub(trained, tmp_path, monkeypatch, ca
     assert find_model("lab/birds").description == expected
     assert "model hub" in refusal(capsys, "export", "lab/fish", "--out", "out")
     assert "model hub" not in refusal(capsys, "export", "hub/fish", "--out", "out")
+
+
+def test_a_checkpoint_with_an_unknown_setting_asks_for_an_upgrade(trained, tmp_path, capsys):
+    file = RunFolder(run := copy_of(trained, tmp_path)).checkpoints()[-1].path / "checkpoint.json"
+    file.write_text(file.read_text().replace('"range_weight"', '"future_weight"'))
+    message = refusal(capsys, "export", file.parent, "--out", run / "model")
+    assert "Upgrade" in message and "loss.future_weight" in message

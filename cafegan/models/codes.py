@@ -19,12 +19,17 @@ LEAST_RELATIVE_VARIANCE, LARGEST_CODE = 0.01, 4
 
 def layout(images: Tensor, maps: Sequence[Tensor]) -> Tensor:
     """Where things are, from coarse feature maps, and their colours, from a thumbnail."""
+    places = [_pooled(x.to(images.dtype), MAP_SIDE) / x.shape[-1] ** 0.5 for x in maps]
+    return torch.cat([*places, THUMBNAIL_WEIGHT * _pooled(images, THUMBNAIL_SIDE)], dim=1)
 
-    def pooled(x: Tensor, side: int) -> Tensor:
-        return F.adaptive_avg_pool2d(x.to(images.dtype).permute(0, 3, 1, 2), side).flatten(1)
 
-    places = [pooled(x, MAP_SIDE) / x.shape[-1] ** 0.5 for x in maps]
-    return torch.cat([*places, THUMBNAIL_WEIGHT * pooled(images, THUMBNAIL_SIDE)], dim=1)
+def _pooled(x: Tensor, side: int) -> Tensor:
+    """`adaptive_avg_pool2d`, which on Apple's MPS takes only sides that divide."""
+    pixels, cells = (torch.arange(n, device=x.device) for n in (x.shape[1], side))
+    offsets = pixels * side - cells[:, None] * len(pixels)
+    overlaps = ((offsets > -side) & (offsets < len(pixels))).to(x.dtype)
+    shares = overlaps / overlaps.sum(dim=1, keepdim=True)
+    return torch.einsum("bhwc,ih,jw->bcij", x, shares, shares).flatten(1)
 
 
 class Codes(Measured):

@@ -1,5 +1,6 @@
 """A model's networks, assembled from its settings."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -64,8 +65,10 @@ class Networks:
         return levels or self.discriminator.look(resized(images, side)), embedding
 
     @torch.no_grad()
-    def measure(self, pixels: Tensor, text: Tensor) -> None:
+    def measure(self, batches: Iterable[Tensor], text: Tensor) -> None:
+        """`batches` hold the photos' bytes, in the order of `text`."""
         if self.generator.centring:
             self.generator.centring.fit(text)
         side = self.generator.config.side
-        self.discriminator.measure((resized(from_bytes(x), side) for x in pixels.split(16)), text)
+        images = (resized(from_bytes(pixels.to(text.device)), side) for pixels in batches)
+        self.discriminator.measure(images, text)

@@ -9,7 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cafegan.config.resolve import validate
 from cafegan.config.schema import Config
+from cafegan.config.settings import flatten
 from cafegan.errors import UserError
 from cafegan.storage import (
     NewerFormatError,
@@ -47,7 +49,12 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
-        return Config.model_validate(self.manifest["config"])
+        try:
+            return validate(flatten(self.manifest["config"]))
+        except UserError as error:
+            raise UserError(
+                f"{self.path} may be from a later release. Upgrade cafegan.\n{error}"
+            ) from None
 
     def damage(self, files: Sequence[str] = TENSOR_FILES) -> str | None:
         """What is wrong with these files, if anything is."""

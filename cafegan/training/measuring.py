@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cafegan.config.schema import Config
+from cafegan.console import track
 from cafegan.data.captions import CaptionCache
 from cafegan.data.loader import Batches
 from cafegan.models.centring import measurements
@@ -13,6 +14,7 @@ from cafegan.models.networks import Networks
 from cafegan.ranks import Ranks
 
 MOST_SAMPLES, MOST_CROPS_OF_A_PHOTO = 2048, 8
+PHOTOS_AT_ONCE = 16
 
 
 def measure_data(networks: Networks, captions: CaptionCache, config: Config, ranks: Ranks) -> None:
@@ -23,8 +25,10 @@ def measure_data(networks: Networks, captions: CaptionCache, config: Config, ran
     def measure() -> list[Tensor]:
         samples = min(MOST_SAMPLES, MOST_CROPS_OF_A_PHOTO * len(captions.index))
         steps = range(ceil(samples / config.batch_size))
-        pixels, text, *_ = zip(*map(Batches(captions, config).batch, steps), strict=True)
-        networks.measure(*(torch.cat(x)[:samples].to(ranks.device) for x in (pixels, text)))
+        read = list(map(Batches(captions, config).batch, track(steps, "Reading photos")))
+        pixels = [part for batch in read for part in batch.pixels.split(PHOTOS_AT_ONCE)]
+        text = torch.cat([batch.text for batch in read]).to(ranks.device)
+        networks.measure(track(pixels, "Measuring photos"), text)
         return [statistic.cpu() for statistic in live]
 
     if live:

@@ -13,6 +13,8 @@ model:
 loss:
   penalty_weight: 0
   regulariser_weight: 0
+  similarity_weight: 0
+  range_weight: 0.3
   mismatch: ranked
   reconstruction_weight: 8
 optim:
