@@ -21,7 +21,8 @@ def config_of(*flags):
 def test_the_defaults_are_the_papers():
     config = config_of("--data", "cub")
     assert (config.recipe, config.size, config.epochs) == ("cafegan", "paper", 1500)
-    assert config.optim.model_dump() == {"lr_g": 1e-4, "lr_d": 4e-4, "beta1": 0, "beta2": 0.9}
+    adam = {"lr_g": 1e-4, "lr_d": 4e-4, "beta1": 0, "beta2": 0.9}
+    assert config.optim.model_dump() == adam | {"orthogonalise": False}
     assert config.model.discriminator.taps == (1, 4, 7)
     assert config.total_steps(8855) == 207_540
 
