@@ -218,7 +218,7 @@ class TestAFinishedSweep:
             del settings["optim.orthogonalise"]
         sweep.save()
         assert self.left() == []
-        with pytest.raises(UserError, match=r"with --optim\.orthogonalise False, not True"):
+        with pytest.raises(UserError, match=r"with --optim\.orthogonalise false, not true"):
             self.plan(**{"optim.orthogonalise": True})
 
     def test_other_data_is_refused(self, tmp_path):
