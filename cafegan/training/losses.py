@@ -10,6 +10,7 @@ from torch.linalg import vector_norm
 
 from cafegan.config.schema import LossConfig
 from cafegan.models.discriminator import Discriminator, per_sample
+from cafegan.models.layers import mean_over
 
 Terms = dict[str, Tensor]
 CHROMA_WEIGHT = 10
@@ -108,15 +109,12 @@ def generator_loss(
 def reconstruction(fake: Generated, originals: Originals) -> Tensor:
     """How far pictures lie from their photos: in D's frozen features, in pixels and in hue."""
     levels = zip(fake.levels, originals.levels, strict=True)
-    features = torch.stack([_means((_precise(f) - r).square()) for f, r in levels]).mean(dim=0)
+    features = torch.stack([mean_over((_precise(f) - r).square(), 1, 2, 3) for f, r in levels])
     error = _precise(fake.images) - originals.images
     # An absolute error is least at the median, which would leave every rare colour out.
     chroma = (error - error.mean(dim=-1, keepdim=True)).square()
-    return (originals.chosen * (features + _means(error.abs() + CHROMA_WEIGHT * chroma))).mean()
-
-
-def _means(x: Tensor) -> Tensor:
-    return x.flatten(1).mean(dim=1)
+    pixels = mean_over(error.abs() + CHROMA_WEIGHT * chroma, 1, 2, 3)
+    return (originals.chosen * (features.mean(dim=0) + pixels)).mean()
 
 
 def _norms(gradient: Tensor) -> Tensor:
