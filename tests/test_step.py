@@ -83,7 +83,7 @@ def test_half_precision_is_close_to_float32(recipe, precision):
         learner.scaler = torch.amp.GradScaler("cpu", 256, enabled=precision == "fp16")
     errors = relative_errors(half.product_gradients(), pair(recipe, **gentle).product_gradients())
     kinks = 2.5 if recipe == "cafegan-plus" else 1  # Rounding flips the ResNet's ReLUs too.
-    assert 1e-5 < errors["d"] < 0.2
+    assert 1e-5 < errors["d"] < {"bf16": 0.2, "fp16": 0.1}[precision]
     assert 1e-5 < errors["g"] < 0.3 * kinks
 
 
