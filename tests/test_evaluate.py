@@ -25,6 +25,8 @@ from cafegan.runs.scores import final_scores
 
 long = pytest.mark.long
 ALL_BUT_OBJECTS = [name for name in METRICS if name != "object-fid"]
+# A pixel rounded to the next byte moves a score near 0, as diversity is here, by a large share.
+ROUNDING = {"rel": 1e-4, "abs": 1e-5}
 
 
 @pytest.fixture
@@ -76,7 +78,7 @@ def test_every_metric_says_how_it_was_made_and_ignores_batches_and_saving(
     assert any("Not comparable" in note and "fid-galip" in note for note in first["notes"])
 
     again = evaluate(model, "--samples", 11, "--batch-size", 3, *flags, *ALL_BUT_OBJECTS)
-    assert again["metrics"] == pytest.approx(first["metrics"], rel=1e-4)
+    assert again["metrics"] == pytest.approx(first["metrics"], **ROUNDING)
     rounded = ["fid-standard", "kid", "fd-dinov2", "clipsim", "lpips"]
     saved = evaluate(tmp_path / "out", *flags, *rounded)["metrics"]
     assert saved == pytest.approx({name: first["metrics"][name] for name in rounded}, rel=1e-6)
@@ -103,7 +105,7 @@ def test_ranks_share_an_uneven_count_and_give_the_same_scores(
     call = words(*torchrun(ranks, "-m"), "cafegan", "evaluate", *flags, "--json")
     fresh_cache = os.environ | {"CAFEGAN_CACHE": str(tmp_path)}
     shared = subprocess.run(call, env=fresh_cache, check=True, stdout=subprocess.PIPE).stdout
-    assert json.loads(shared)["metrics"] == pytest.approx(evaluate(*flags)["metrics"], rel=1e-4)
+    assert json.loads(shared)["metrics"] == pytest.approx(evaluate(*flags)["metrics"], **ROUNDING)
 
 
 @long

@@ -46,6 +46,18 @@ def test_few_or_identical_photos_give_codes_in_range(photos, width, identical):
     assert codes(normal(5, LAYOUT_WIDTH, seed=1), normal(5, 2)).abs().max() <= LARGEST_CODE
 
 
+@given(st.integers(1, 6), st.integers(1, 3), st.integers(1, 12), st.integers(0, 99))
+def test_codes_depend_on_neither_rounding_nor_the_photos_order(photos, repeats, width, seed):
+    layouts = 3 + normal(photos, LAYOUT_WIDTH, seed=seed).repeat(repeats, 1)
+    rounded = (layouts * (1 + 1e-6 * normal(*layouts.shape))).roll(1, dims=0)
+    first, second = Codes([1], 2, width), Codes([1], 2, width)
+    first.fit(layouts, text := torch.zeros(len(layouts), 2))
+    second.fit(rounded, text)
+    assert first.basis.any(dim=0).sum() == min(width, photos - 1)
+    new = 3 + normal(5, LAYOUT_WIDTH, seed=100), torch.zeros(5, 2)
+    torch.testing.assert_close(first(*new), second(*new), atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("shape", [(8, 16, 3, 3), (64, 8, 1, 1), (1, 5, 2, 2)])
 def test_orthogonalising_keeps_the_directions_and_evens_out_their_sizes(shape):
     gradient = 1e-6 * normal(*shape) * torch.logspace(0, 1, shape[0])[:, None, None, None]

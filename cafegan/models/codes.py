@@ -15,6 +15,8 @@ from cafegan.models.centring import Measured
 MAP_SIDE, THUMBNAIL_SIDE, THUMBNAIL_WEIGHT = 4, 8, 0.3
 # With few photos some directions hardly vary, and whitening would blow up a new crop's.
 LEAST_RELATIVE_VARIANCE, LARGEST_CODE = 0.01, 4
+# A direction with a smaller share of the layouts' power holds only float32's rounding.
+ROUNDING_POWER = 1e-9
 
 
 def layout(images: Tensor, maps: Sequence[Tensor]) -> Tensor:
@@ -72,7 +74,11 @@ class Codes(Measured):
 
 
 def _principal_components(rows: Tensor, count: int) -> Tensor:
-    """As unit columns. There are fewer rows than features, so their own products are cheaper."""
-    rows = rows - rows.mean(dim=0)
-    mixtures = torch.linalg.eigh(rows @ rows.T).eigenvectors.flip(1)[:, : min(count, len(rows) - 1)]
-    return F.normalize(rows.T @ mixtures, dim=0)
+    """As unit columns: at most `count`, and only those in which the rows really differ."""
+    centred = rows - rows.mean(dim=0)
+    # There are fewer rows than features, so their own products are cheaper.
+    powers, mixtures = torch.linalg.eigh(centred @ centred.T)
+    real = powers > ROUNDING_POWER * rows.square().sum()
+    components = F.normalize(centred.T @ mixtures[:, real].flip(1)[:, :count], dim=0)
+    # An eigenvector's sign is the solver's choice, and may change with the machine.
+    return components * components.gather(0, components.abs().argmax(dim=0, keepdim=True)).sign()
