@@ -153,7 +153,8 @@ class Textbook:
                 photos = bicubic(inputs.images, self.config.model.generator.side)
                 coded = 0.95 * self.code(photos, real, text) + (1 - 0.95**2) ** 0.5 * noise
                 noise = noise.where(~chosen[:, None], coded)
-            images = self.generate(noise, text)
+            unbounded = self.generate_unbounded(noise, text)
+            images = self.bound(unbounded)
             needs_clip = loss.similarity_weight or self.reads == "clip"
             fake, fake_embedding = self.see(images) if needs_clip else (None, None)
             fake = fake if self.reads == "clip" else self.perceive(images)
@@ -187,7 +188,8 @@ class Textbook:
                 similarity = F.cosine_similarity(fake_embedding, text).mean()
                 loss_g = loss_g - loss.similarity_weight * similarity
             if loss.range_weight:
-                loss_g = loss_g + loss.range_weight * (images - images.clamp(-2, 2)).abs().mean()
+                output = unbounded if self.reads == "clip" else images
+                loss_g = loss_g + loss.range_weight * (output - output.clamp(-2, 2)).abs().mean()
             if loss.reconstruction_weight:
                 error = images - photos
                 parts = [(f - r.detach()) ** 2 / 3 for f, r in zip(fake, real, strict=True)]
@@ -219,6 +221,12 @@ class Textbook:
         scaler.update()
 
     def generate(self, noise: Tensor, text: Tensor) -> Tensor:
+        return self.bound(self.generate_unbounded(noise, text))
+
+    def bound(self, x: Tensor) -> Tensor:
+        return x.tanh() if self.config.model.generator.tanh else x
+
+    def generate_unbounded(self, noise: Tensor, text: Tensor) -> Tensor:
         g, shape = self.g, self.config.model.generator
         if shape.text_spread:
             text = shape.text_spread * g.centre_text("centring", text)
@@ -233,8 +241,7 @@ class Textbook:
         block = self.up_block if shape.up_block == "plain" else self.normalised_up_block
         for n, side in enumerate(shape.resolutions):
             x = block(f"up.{n}", x, c, side)
-        x = g.conv("to_rgb", leaky(x))
-        return x.tanh() if shape.tanh else x
+        return g.conv("to_rgb", leaky(x))
 
     def f_module(self, x: Tensor, c: Tensor) -> Tensor:
         g, shape = self.g, self.config.model.generator

@@ -63,6 +63,14 @@ def test_the_generator_is_judged_by_the_updated_discriminator():
     assert relative_errors(ours, pair("galip").product_gradients())["g"] > 0.2
 
 
+@pytest.mark.parametrize("recipe", ["cafegan", "ablation-d"])
+def test_output_far_out_of_range_is_pulled_back_even_through_a_saturated_tanh(recipe):
+    both = pair(recipe, **{"loss.range_weight": 3e3})
+    both.product.networks.generator.to_rgb.bias.data.copy_(torch.tensor([50, -50, 50]))
+    pull = both.product_gradients()["g/to_rgb.bias"]
+    assert pull.tolist() == pytest.approx([1e3, -1e3, 1e3], rel=1e-2)
+
+
 def test_micro_batches_leave_gradients_alone_without_batch_norm():
     split = pair("galip", micro_batches=2).product_gradients()
     assert max(relative_errors(split, pair("galip").product_gradients()).values()) < 1e-3

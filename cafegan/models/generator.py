@@ -51,7 +51,7 @@ class Generator(nn.Module):
         self.to_rgb = Conv(config.channels[-1], 3, 3)
         self.bound = nn.Tanh() if config.tanh else nn.Identity()
 
-    def forward(self, noise: Tensor, text: Tensor) -> Tensor:
+    def forward(self, noise: Tensor, text: Tensor, bounded: bool = True) -> Tensor:
         """Images that aim for [-1, 1]. Without the tanh, nothing bounds them."""
         text = self.centring(text) if self.centring else text
         condition = torch.cat([noise, self.projection(text)], dim=1)
@@ -59,7 +59,8 @@ class Generator(nn.Module):
         x = x.unflatten(1, (-1, self.grid, self.grid)).permute(0, 2, 3, 1).contiguous()
         for block in (*self.fusion, *filter(None, [self.adapter]), *self.up):
             x = block(x, condition)
-        return self.bound(self.to_rgb(F.leaky_relu_(x, SLOPE)))
+        x = self.to_rgb(F.leaky_relu_(x, SLOPE))
+        return self.bound(x) if bounded else x
 
     def copy(self) -> Self:
         """An independent generator that shares only the frozen ViT."""

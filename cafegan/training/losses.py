@@ -30,6 +30,8 @@ class Generated(NamedTuple):
     embedding: Tensor | None
     """CLIP's, which is not computed when the similarity has no weight."""
     originals: Originals | None = None
+    unbounded: Tensor | None = None
+    """The images before any tanh, when these are what must stay in range."""
 
 
 def discriminator_loss(
@@ -97,8 +99,9 @@ def generator_loss(
         terms["loss/g"] = terms["loss/g"] - config.similarity_weight * terms["similarity"]
     if config.range_weight:
         # CLIP's first layer norm hides an image's scale from D, so at a high learning rate
-        # nothing else stops G's output from growing until it overflows.
-        terms["loss/range"] = F.relu(fake.images.abs() - 2).mean()
+        # nothing else stops G's output from growing until it overflows, or saturates a tanh.
+        output = fake.images if fake.unbounded is None else fake.unbounded
+        terms["loss/range"] = F.relu(output.abs() - 2).mean()
         terms["loss/g"] = terms["loss/g"] + config.range_weight * terms["loss/range"]
     if fake.originals is not None:
         terms["loss/reconstruction"] = distance = reconstruction(fake, fake.originals)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -94,8 +95,12 @@ class Step:
             noise = torch.where(chosen[:, None], coded, noise)
         embed = torch.is_grad_enabled() and loss.similarity_weight > 0
         with self.autocast():
-            images = self.g.run(nn.Module.__call__, noise, part.text)
-            return Generated(images, *self.networks.perceive(images, embed), originals)
+            unbounded = self.g.run(partial(nn.Module.__call__, bounded=False), noise, part.text)
+            images = self.networks.generator.bound(unbounded)
+            levels, embedding = self.networks.perceive(images, embed)
+        # A D that sees the pixels' scale keeps G out of a tanh's flat ends by itself.
+        hidden = self.config.model.discriminator.reads == "clip"
+        return Generated(images, levels, embedding, originals, unbounded if hidden else None)
 
 
 def _photos(part: Batch) -> Tensor:
