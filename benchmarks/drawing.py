@@ -53,7 +53,7 @@ def _noise(pair: Pair, count: int) -> torch.Tensor:
 
 def _export(size: str, prompts: list[str], out: Path) -> None:
     """The textbook normalises by the batch at hand, so the model stores that batch's statistics."""
-    pair = Pair(configure("cafegan", size, 2))
+    pair = Pair(configure("cafegan", size, max(2, len(prompts))))
     generator = pair.networks().generator
     calibrate(generator, [(_noise(pair, len(prompts)), pair.clip.text().encode(prompts))])
     with model_folder(out, Description.of(pair.config), None) as folder:
@@ -64,7 +64,7 @@ def _prepare(size: str, prompts: list[str], model: Path, contender: str) -> tupl
     if contender == PRODUCT:
         work = partial(cafegan.load(model, "cpu").generate, prompts)
         return work, work
-    pair = Pair(configure("cafegan", size, 2))
+    pair = Pair(configure("cafegan", size, max(2, len(prompts))))
     textbook, tokenize, noise = pair.textbook, pair.clip.text().tokenize, _noise(pair, len(prompts))
 
     @torch.no_grad()

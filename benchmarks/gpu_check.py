@@ -20,6 +20,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from cafegan.training.acceleration import accelerated
 from torchvision.models import Inception3
 
 import cafegan
@@ -33,7 +34,6 @@ from cafegan.inference.pictures import grid
 from cafegan.models.clip import RANDOM, Clip
 from cafegan.ranks import Ranks
 from cafegan.runs.folder import RunFolder
-from cafegan.training.acceleration import accelerated
 
 CUDA = torch.device("cuda")
 RTX_4090_BUDGET = 22e9

@@ -25,6 +25,7 @@ CPU = torch.device("cpu")
 
 def configure(recipe: str, size: str, batch_size: int, **settings: Any) -> Config:
     fixed = {"data": "unused", "precision": "float32", "micro_batches": 1, "compile": False}
+    fixed["batch_norm_group"] = batch_size  # As in the public code.
     return resolve({"recipe": recipe, "size": size, "batch_size": batch_size} | fixed | settings)
 
 

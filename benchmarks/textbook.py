@@ -281,10 +281,15 @@ class Textbook:
         for n in range(4):
             # Only a whole multiple of the side leaves the batch's statistics as they were.
             uneven = n == 0 and side % x.shape[-1]
-            h = F.batch_norm(x if uneven else h, None, None, training=True)
+            h = self.batch_norm(x if uneven else h)
             h = self.fuse(f"{name}.fuses.{n}", F.interpolate(h, side) if uneven else h, c)
             h = self.g.conv(f"{name}.convs.{n}", h)
         return self.g.conv(f"{name}.shortcut", large) + h
+
+    def batch_norm(self, x: Tensor, *affine: Tensor) -> Tensor:
+        groups = x.split(self.config.norm_group)
+        normalised = [F.batch_norm(group, None, None, *affine, training=True) for group in groups]
+        return torch.cat(normalised) if len(groups) > 1 else normalised[0]
 
     def fuse(self, name: str, x: Tensor, c: Tensor) -> Tensor:
         def mlp(n: int) -> Tensor:
@@ -309,7 +314,7 @@ class Textbook:
 
         joined = conv("squeeze", torch.cat([x.mean(dim=3), x.mean(dim=2)], dim=2))
         scale, shift = g[f"{name}.norm.weight"], g[f"{name}.norm.bias"]
-        shared = F.hardswish(F.batch_norm(joined, None, None, scale, shift, training=True))
+        shared = F.hardswish(self.batch_norm(joined, scale, shift))
         rows, columns = shared.split(list(x.shape[2:]), dim=2)
         a_h, a_w = conv("row_gate", rows).sigmoid(), conv("column_gate", columns).sigmoid()
         return x * a_h[:, :, :, None] * a_w[:, :, None, :]

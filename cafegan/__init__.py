@@ -14,9 +14,9 @@ __all__ = ["UserError", "load"]
 __version__ = "0.1.0"
 
 
-def load(model: str | PathLike[str], device: str = "auto") -> Model:
+def load(model: str | PathLike[str], device: str = "auto", cuda_graph: bool = True) -> Model:
     """Open a run's best checkpoint, one checkpoint, an exported folder or a hub's OWNER/NAME."""
     # Imported here so that `import cafegan` does not wait for torch.
     from cafegan.inference.model import Model
 
-    return Model.load(model, device)
+    return Model.load(model, device, cuda_graph)

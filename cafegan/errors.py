@@ -1,5 +1,6 @@
 """Failures that are reported in a line or two, with no traceback."""
 
+import errno
 import sys
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
@@ -43,7 +44,10 @@ def exit_status_of(work: Callable[[], object]) -> int:
         message = f"Cannot use {error.filename}: {error.strerror}. Choose another path."
         status = UserError.exit_status
     except OSError as error:
-        message, status = f"{error}. Check the disk's free space and the path.", 1
+        cure = "Check the disk's free space and the path."
+        if error.errno == errno.EDQUOT:
+            cure = "Free some of your quota, or move --run, CAFEGAN_CACHE or HF_HOME elsewhere."
+        message, status = f"{error}. {cure}", 1
     except KeyboardInterrupt:
         message, status = "Interrupted.", 1
     sys.stderr.write(f"{ERROR_PREFIX}{message}\n")

@@ -2,20 +2,25 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar, cast
 
-import psutil
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import check_cuda_p2p_ib_support
 from torch import Tensor
 
-from cafegan.devices import cores_per_rank, pick_device, ranks_on_this_node
+from cafegan.devices import check_kernels, cores_per_rank, gpu_identity, pick_device
 from cafegan.errors import CafeganError, UserError
+from cafegan.launchers import (
+    choose_gloo_interface,
+    ignore_other_engines,
+    ranks_on_this_node,
+    threads_are_ours_to_choose,
+    world_size,
+)
 
 T = TypeVar("T")
 
@@ -29,7 +34,6 @@ class Ranks:
     device: torch.device
     index: int = 0
     count: int = 1
-    accelerator: Accelerator | None = None
     # Control messages travel between CPUs, so that they never wait for a GPU's queue.
     control: Any = None
 
@@ -37,34 +41,28 @@ class Ranks:
     def join(cls, device_name: str, timeout: timedelta) -> Self:
         """Meet the other processes that the launcher started, if there are any."""
         device = pick_device(device_name)
-        launched = int(os.environ.get("WORLD_SIZE", "1"))
+        launched, here, seen = world_size(), ranks_on_this_node(), torch.cuda.device_count()
         if device.type == "mps" and launched > 1:
             device = torch.device("cpu")
-        if device.type == "cuda" and ranks_on_this_node() > torch.cuda.device_count():
-            raise UserError(
-                f"This node has {ranks_on_this_node()} ranks and sees {torch.cuda.device_count()} "
-                "GPU(s). Start one rank for each GPU, or give --device cpu."
-            )
+        if device.type == "cuda" and 1 < seen < here:
+            raise _too_few_gpus(f"This node has {here} ranks and sees {seen} GPUs")
+        ignore_other_engines()
+        choose_gloo_interface()
         if not check_cuda_p2p_ib_support():  # Accelerate refuses several RTX 4090s without these.
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
         on_cpu = device.type == "cpu"
-        if on_cpu and _threads_are_ours_to_choose(launched):
+        if on_cpu and threads_are_ours_to_choose():
             os.environ["OMP_NUM_THREADS"] = str(cores_per_rank())  # Or Accelerate sets them again.
             torch.set_num_threads(cores_per_rank())
         group = InitProcessGroupKwargs(backend="nccl", timeout=timeout)
         if device.type != "cuda":
             group.backend = "gloo" if launched > 1 else None
-        # DDP regroups gradients after its first step, which changes the order of their sums, so
-        # a resumed run would round differently. Searching for unused parameters turns that off.
-        ddp = DistributedDataParallelKwargs(
-            broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=on_cpu
-        )
         accelerator = Accelerator(
             cpu=on_cpu,
             mixed_precision="no",  # Autocast and the two loss scalers are the step's.
             dynamo_backend="no",
-            kwargs_handlers=[group, ddp] if launched > 1 else [],
+            kwargs_handlers=[group] if launched > 1 else [],
         )
         count = accelerator.num_processes
         if count != launched:
@@ -73,7 +71,11 @@ class Ranks:
                 f"{count}. Start them with torchrun, `accelerate launch` or `cafegan submit`."
             )
         control = dist.new_group(backend="gloo", timeout=timeout) if count > 1 else None
-        return cls(accelerator.device, accelerator.process_index, count, accelerator, control)
+        ranks = cls(accelerator.device, accelerator.process_index, count, control)
+        if device.type == "cuda":
+            check_kernels(ranks.device)
+            ranks._check_gpus_are_distinct()
+        return ranks
 
     def leave(self) -> None:
         if dist.is_initialized():
@@ -94,12 +96,28 @@ class Ranks:
         """Which of the flags are raised on some rank. Also a barrier."""
         return [total > 0 for total in self.sum(torch.tensor(flags, dtype=torch.int32)).tolist()]
 
-    def first(self, value: T | None) -> T:
-        """The value of the lowest rank that has one."""
+    def vote(self, flags: Callable[[], list[bool]]) -> Callable[[], list[bool]]:
+        """`any` without its wait: the flags travel while the caller works, and are read later."""
+        if self.count == 1:
+            return flags
+        totals = torch.tensor(flags(), dtype=torch.int32)
+        sending = dist.all_reduce(totals, group=self.control, async_op=True)
+
+        def outcome() -> list[bool]:
+            sending.wait()
+            return [total > 0 for total in totals.tolist()]
+
+        return outcome
+
+    def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value, group=self.control)
-        return next(value for value in values if value is not None)
+        return values
+
+    def first(self, value: T | None) -> T:
+        """The value of the lowest rank that has one."""
+        return next(value for value in self.gather(value) if value is not None)
 
     def on_main(self, work: Callable[[], T], slow: bool = False) -> T:
         """Run `work` on rank 0 alone, and give every rank its result or its error.
@@ -120,39 +138,12 @@ class Ranks:
             raise outcome[1]
         return cast(T, outcome[0])
 
-
-def _threads_are_ours_to_choose(launched: int) -> bool:
-    """`accelerate launch` allows one thread unless told otherwise, which idles the other cores."""
-    if "OMP_NUM_THREADS" not in os.environ:
-        return launched > 1
-    if "ACCELERATE_MIXED_PRECISION" not in os.environ:
-        return False
-    with suppress(psutil.Error):
-        launcher = psutil.Process(os.getppid())
-        told = "threads_per_process" in " ".join(launcher.cmdline()).replace("-", "_")
-        return not told and "OMP_NUM_THREADS" not in launcher.environ()
-    return False
+    def _check_gpus_are_distinct(self) -> None:
+        """Slurm may show each rank one GPU. That it is the rank's own can only be seen together."""
+        cards = self.gather(gpu_identity(self.device))
+        if len(set(cards)) < self.count:
+            raise _too_few_gpus(f"{self.count} ranks have {len(set(cards))} GPU(s) between them")
 
 
-def pool_over_ranks(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """Batch statistics of all ranks' equal shares, with gradients that flow back to each."""
-    precise = mean.double()
-    moments = torch.stack([precise, variance + precise.square()])
-    first, second = _SumOverRanks.apply(moments) / dist.get_world_size()
-    return first.to(mean.dtype), (second - first.square()).to(mean.dtype)
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        return _all_reduced(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _all_reduced(gradient)
-
-
-def _all_reduced(values: Tensor) -> Tensor:
-    total = values.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
-    return total
+def _too_few_gpus(finding: str) -> UserError:
+    return UserError(f"{finding}. Start one rank for each GPU, or give --device cpu.")

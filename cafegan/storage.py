@@ -18,7 +18,7 @@ FORMAT_VERSIONS = {
     "dataset": 1,
     "run": 1,
     "job": 1,
-    "checkpoint": 1,
+    "checkpoint": 2,
     "model": 1,
     "evaluation": 1,
     "statistics": 1,
@@ -26,10 +26,18 @@ FORMAT_VERSIONS = {
     "sweep": 1,
 }
 PARTIAL = ".partial"
+GIGABYTES_AT_HOME = 5
+"""The most that shards take of a cache in the home folder, and the most that captions take."""
 
 
 def cache_folder(kind: str) -> Path:
     return Path(os.environ.get("CAFEGAN_CACHE") or platformdirs.user_cache_dir("cafegan")) / kind
+
+
+def cache_is_at_home() -> bool:
+    """Home folders often have a small quota, which the disk's free space does not show."""
+    chosen = os.environ.get("CAFEGAN_CACHE")
+    return not chosen and cache_folder("").resolve().is_relative_to(Path.home().resolve())
 
 
 def cache_path(kind: str, key: object, suffix: str) -> Path:
@@ -145,9 +153,9 @@ def check_manifest(fields: Any, kind: str, path: Path | str) -> dict[str, Any]:
     if not isinstance(fields, dict) or fields.pop("format", None) != f"cafegan-{kind}":
         raise ForeignFileError(f"{path} is not from a cafegan {kind}. Check the path.")
     version = fields.pop("version", None)
-    if version != FORMAT_VERSIONS[kind]:
+    if version not in range(1, FORMAT_VERSIONS[kind] + 1):
         raise NewerFormatError(
-            f"{path} has format version {version}, and this release reads version "
+            f"{path} has format version {version}, and this release reads up to version "
             f"{FORMAT_VERSIONS[kind]}. Upgrade cafegan."
         )
     return fields

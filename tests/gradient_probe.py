@@ -7,13 +7,13 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+from cafegan.training.acceleration import compile_step
 from safetensors.torch import save_file
 
 from benchmarks.pair import Pair, configure
 from cafegan.data.loader import Batch
 from cafegan.data.order import rank_slots
 from cafegan.ranks import Ranks
-from cafegan.training.acceleration import compile_step
 from cafegan.training.step import Step
 
 SETTINGS = {

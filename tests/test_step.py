@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cafegan.training.acceleration import compile_step, forgive_compilers, should_compile
 from functorch.compile import nop
 from torch._dynamo.backends.common import aot_autograd
 
@@ -13,7 +14,6 @@ from cafegan.config.schema import ClipConfig, EmaConfig
 from cafegan.data.loader import Batch
 from cafegan.models.calibration import calibrate
 from cafegan.models.clip import Clip
-from cafegan.training.acceleration import compile_step, forgive_compilers, should_compile
 from cafegan.training.average import decay
 
 # Every loss is on, D hardly moves, and the last block is no doubling, as at the paper's size.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
+from pydantic import TypeAdapter
 from pydantic_core import PydanticUndefined
 
 from cafegan.config.hub import absolute_location
@@ -14,7 +15,8 @@ from cafegan.config.resolve import merge
 from cafegan.config.settings import FIELDS, Settings, flag, read_settings
 from cafegan.errors import UserError, unknown
 
-OTHER_SPELLINGS = {"start_from": ["--from"]}
+# torchrun takes `--run` for a short form of its own `--run-path`.
+OTHER_SPELLINGS = {"start_from": ["--from"], "run": ["--run-dir"]}
 
 
 class Parser(argparse.ArgumentParser):
@@ -91,6 +93,21 @@ def add_weights(parser: Parser) -> None:
 
 def add_device(parser: Parser) -> None:
     parser.add_argument("--device", default="auto", choices=get_args(FIELDS["device"].annotation))
+
+
+def add_cuda_graph(parser: Parser) -> None:
+    def yes_or_no(text: str) -> bool:
+        return TypeAdapter(bool).validate_python(text)
+
+    parser.add_argument(
+        "--cuda-graph",
+        type=yes_or_no,
+        nargs="?",
+        const=True,
+        default=True,
+        metavar="X",
+        help="try drawing from a CUDA graph [true]",
+    )
 
 
 def add_settings(parser: Parser) -> None:

@@ -7,7 +7,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from cafegan.cli.arguments import Parser, add_device, add_truncation, add_weights, at_least
+from cafegan.cli.arguments import (
+    Parser,
+    add_cuda_graph,
+    add_device,
+    add_truncation,
+    add_weights,
+    at_least,
+)
 from cafegan.config.evaluation import EvaluationRequest
 from cafegan.config.metrics import DEFAULT_METRICS, FRECHET_METRICS, METRICS
 from cafegan.storage import check_new, write_text
@@ -52,6 +59,7 @@ def add_request(parser: Parser) -> None:
     parser.add_argument("--save-pictures", type=Path, metavar="DIR", help="write PNGs and captions")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_device(parser)
+    add_cuda_graph(parser)
 
 
 def request_of(arguments: Namespace) -> EvaluationRequest:

@@ -4,7 +4,14 @@ from argparse import Namespace
 from pathlib import Path
 
 import cafegan
-from cafegan.cli.arguments import Parser, add_device, add_model, add_truncation, at_least
+from cafegan.cli.arguments import (
+    Parser,
+    add_cuda_graph,
+    add_device,
+    add_model,
+    add_truncation,
+    at_least,
+)
 from cafegan.errors import UserError
 
 
@@ -30,6 +37,7 @@ def add_arguments(parser: Parser) -> None:
     way.add_argument("--to-seed", type=at_least(0), help="the last frame's seed")
     way.add_argument("--gif", action="store_true", help="write a GIF as well as the strip")
     add_device(parser)
+    add_cuda_graph(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -45,7 +53,7 @@ def run(arguments: Namespace) -> None:
     if arguments.interpolate and (arguments.count, arguments.best_of) != (1, 1):
         raise UserError("--interpolate draws one strip. Leave out --count and --best-of.")
 
-    model = cafegan.load(arguments.model, arguments.device)
+    model = cafegan.load(arguments.model, arguments.device, arguments.cuda_graph)
     seed, truncation = arguments.seed, arguments.truncation
     if arguments.interpolate:
         seeds = seed, seed if arguments.to_seed is None else arguments.to_seed

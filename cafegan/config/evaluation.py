@@ -24,3 +24,4 @@ class EvaluationRequest:
     batch_size: int | None = None
     save_statistics: Path | None = None
     save_pictures: Path | None = None
+    cuda_graph: bool = True

@@ -1,6 +1,6 @@
 """Every setting. The defaults are CAFE-GAN's at the paper's size."""
 
-from math import ceil
+from math import ceil, gcd
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -38,8 +38,8 @@ class ClipConfig(Section):
     """Its open_clip weights. With `random` a model downloads nothing, and serves only timing."""
     image_size: PositiveInt = 224
     """Side of CLIP's input, a multiple of its patch size."""
-    preprocessing: Literal["clip", "galip"] = "clip"
-    """`galip` resizes by nearest neighbour and rescales twice, as the public GALIP code does."""
+    preprocessing: Literal["clip", "openai", "galip"] = "clip"
+    """The weights' own, that with OpenAI's colour statistics, or the public GALIP code's."""
 
 
 class TextConfig(Section):
@@ -90,6 +90,11 @@ class GeneratorConfig(Section):
     @property
     def side(self) -> int:
         return self.resolutions[-1]
+
+    @property
+    def has_batch_norms(self) -> bool:
+        in_fusion = self.f_module and self.fusion_blocks > 0 and self.fusion_attention
+        return in_fusion or self.up_attention or self.up_block == "normalised"
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -198,7 +203,7 @@ class Config(Section):
     eval_data: DataLocation | None = None
     """Held-out shards, or a prepared dataset's test split, to score on in place of --data's."""
     run: AbsolutePath
-    """The run's folder. The default is under runs/, named after the data, recipe and size."""
+    """The run's folder, by default under runs/. Under torchrun, spell it --run-dir."""
     start_from: AbsolutePath | None = None
     """A checkpoint whose whole state this run begins with. Also spelt --from."""
     init: ModelLocation | None = None
@@ -209,16 +214,20 @@ class Config(Section):
     """Length of the run in passes over the data, in place of --steps."""
     batch_size: Annotated[int, Field(ge=2)] = 64
     """Samples in one step, over all ranks."""
+    batch_norm_group: PositiveInt = 4
+    """Samples that G's batch norms normalise together, raised to a divisor of the batch."""
     micro_batches: PositiveInt | None = None
     """Parts that a step's batch is split into. `none` takes the fewest that fit in memory."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the first weights, the data's order and all noise."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
-    """`auto` takes the first of the others that is present."""
+    """`auto` takes the first of the others that is present, and the CPU only at `tiny` size."""
     precision: Literal["auto", "float32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a CUDA GPU that has it, fp16 on an older one, and float32 elsewhere."""
     compile: bool | None = None
-    """Compile the step, which takes minutes. `none` does so on CUDA, with 10,000 steps to go."""
+    """Try compiled kernels for G's largest maps. `none` does on CUDA, with 2,000 steps to go."""
+    cuda_graph: bool = True
+    """Try replaying the step's kernels from CUDA graphs."""
     backend: Literal["ddp", "deepspeed"] = "ddp"
     """How ranks share gradients."""
     zero_stage: Annotated[int, Field(ge=1, le=2)] = 2
@@ -273,6 +282,31 @@ class Config(Section):
             raise ValueError("--backend deepspeed takes bf16 or float32; use ddp for fp16")
         return self
 
+    @property
+    def norm_group(self) -> int:
+        """The samples that are normalised together: 1 if G has no batch norm to tie them."""
+        if not self.model.generator.has_batch_norms:
+            return 1
+        sizes = range(min(self.batch_norm_group, self.batch_size), self.batch_size + 1)
+        return next(size for size in sizes if self.batch_size % size == 0)
+
+    def micro_batch_counts(self, ranks: int) -> list[int]:
+        """The ways to split the batch so that ranks get equal parts and no group is cut."""
+        common = gcd(self.batch_size // ranks, self.batch_size // self.norm_group)
+        return [count for count in range(1, common + 1) if common % count == 0]
+
+    def samples_at_once(self, ranks: int) -> int:
+        """A rank's part of one micro-batch."""
+        return self.batch_size // (ranks * (self.micro_batches or 1))
+
+    def groups_span_ranks(self, ranks: int) -> bool:
+        return self.samples_at_once(ranks) % self.norm_group > 0
+
+    @property
+    def needs_gpu(self) -> bool:
+        """On a CPU it would take weeks, so it starts there only if the user says so."""
+        return self.size != "tiny" and self.steps != 0
+
     def on_gpus(self) -> Self:
         """For a job that was given GPUs. Without CUDA it must stop, and not crawl on for days."""
         return self.model_copy(update={"device": "cuda"}) if self.device == "auto" else self
@@ -289,4 +323,7 @@ class Config(Section):
 
 
 # What defines the experiment, and so cannot change within a run.
-EXPERIMENT = ("recipe", "size", "seed", "batch_size", "model", "loss", "optim", "ema")
+EXPERIMENT = (
+    *("recipe", "size", "seed", "batch_size", "batch_norm_group"),
+    *("model", "loss", "optim", "ema"),
+)

@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cafegan.data.index import Index
-from cafegan.storage import atomic, cache_path, read_span
+from cafegan.storage import (
+    GIGABYTES_AT_HOME,
+    atomic,
+    cache_folder,
+    cache_is_at_home,
+    cache_path,
+    read_span,
+)
 
 Embeddings = NDArray[np.float32]
 
@@ -20,6 +28,15 @@ class CaptionCache:
             for shard in index.split.shards
         ]
         self._first_rows = np.cumsum(index.caption_counts, dtype=np.int64) - index.caption_counts
+
+    def overflow_to(self, folder: Path, width: int) -> None:
+        """Keep the missing embeddings there, if a cache in the home folder has no room for them."""
+        missing = self.missing_shards()
+        needed = 4 * width * sum(self.index.split.shards[shard].captions for shard in missing)
+        used = sum(path.stat().st_size for path in cache_folder("captions").glob("*.f32"))
+        if cache_is_at_home() and used + needed > GIGABYTES_AT_HOME * 1e9:
+            for shard in missing:
+                self._paths[shard] = folder / self._paths[shard].name
 
     def has(self, shard: int) -> bool:
         return self._paths[shard].exists()

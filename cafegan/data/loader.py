@@ -1,14 +1,17 @@
 """Batches, read from the shards ahead of their steps."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
 from collections.abc import Generator
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -17,7 +20,11 @@ from cafegan.data.captions import CaptionCache
 from cafegan.data.images import View, crop
 from cafegan.data.order import Order, Plan, plan_step, rank_slots
 from cafegan.errors import CafeganError
+from cafegan.launchers import ranks_on_this_node
 from cafegan.signals import STOP_SIGNALS
+
+SHARED_MEMORY = Path("/dev/shm")
+BATCHES_FOR_A_WORKER = 2  # The DataLoader's default.
 
 
 class Batch(NamedTuple):
@@ -72,7 +79,7 @@ class Batches(Dataset[Batch | CafeganError]):
         text = self.captions.embeddings(samples, own)
         mismatched = self.captions.embeddings(plan.samples[others], plan.captions[others])
         drawn = plan.noise[self.slots], plan.coins[self.slots]
-        return Batch(*map(torch.from_numpy, (pixels, text, mismatched, *drawn)))
+        return _batch_of(pixels, text, mismatched, *drawn)
 
     def stream(
         self, steps: range, workers: int, device: torch.device
@@ -83,6 +90,7 @@ class Batches(Dataset[Batch | CafeganError]):
             batch_size=None,
             sampler=steps,
             num_workers=workers,
+            collate_fn=None if self._fit_in_shared_memory(workers) else _through_the_pipe,
             pin_memory=device.type == "cuda",
             multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             worker_init_fn=_leave_signals_to_the_trainer,
@@ -95,6 +103,32 @@ class Batches(Dataset[Batch | CafeganError]):
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         for batch in batches:
             yield batch.to(device) if isinstance(batch, Batch) else batch
+
+    def _fit_in_shared_memory(self, workers: int) -> bool:
+        """Workers queue their batches there, and Docker allows it only 64 MB."""
+        if not (workers and SHARED_MEMORY.is_dir()):
+            return True
+        batches = (BATCHES_FOR_A_WORKER * workers + 2) * ranks_on_this_node()
+        needed = batches * len(self.slots) * 3 * self.config.model.crop_size**2
+        return shutil.disk_usage(SHARED_MEMORY).free > 2 * needed
+
+
+class _Piped:
+    """Travels as arrays, which torch leaves out of shared memory, and arrives as a batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._arrays = tuple(part.numpy() for part in batch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _batch_of, self._arrays
+
+
+def _through_the_pipe(batch: Any) -> Any:
+    return _Piped(batch) if isinstance(batch, Batch) else batch
+
+
+def _batch_of(*arrays: NDArray[Any]) -> Batch:
+    return Batch(*map(torch.from_numpy, arrays))
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:

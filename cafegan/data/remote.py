@@ -2,9 +2,11 @@
 
 import os
 import threading
+from contextlib import suppress
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import urlsplit
 
 from cafegan.config.data import without_query
 from cafegan.errors import UserError
@@ -12,13 +14,18 @@ from cafegan.errors import UserError
 SECONDS_OF_SILENCE = 30
 WORTH_RETRYING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
+_strict_servers: set[tuple[str, str]] = set()
+
 
 class MissingError(UserError):
     pass
 
 
 class BusyError(Exception):
-    pass
+    def __init__(self, status: int, seconds: float) -> None:
+        super().__init__(f"status {status}")
+        self.seconds = seconds
+        """How long the server asked us to wait, or 0."""
 
 
 class Answer(NamedTuple):
@@ -35,7 +42,9 @@ def request(url: str, start: int, stop: int | None) -> Answer:
     span = f"bytes={start}-{'' if stop is None else stop - 1}"
     status, headers, body = (_s3_get if _is_s3(url) else _http_get)(url, span)
     if status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
-        raise _refusal(url, status)
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            _strict_servers.add(_server(url))
+        raise _refusal(url, status, _seconds_to_wait(headers))
     size = headers.get("content-range", "").rpartition("/")[2] or headers.get("content-length", "")
     revision = headers.get("etag") or headers.get("last-modified", "")
     partial = status == HTTPStatus.PARTIAL_CONTENT
@@ -57,15 +66,41 @@ def list_objects(prefix: str) -> list[str]:
     return [f"s3://{bucket}/{item['Key']}" for page in pages for item in page.get("Contents", ())]
 
 
-def _refusal(url: str, status: int) -> Exception:
+def counts_requests(url: str) -> bool:
+    """Whether the server limits requests, so that one for each picture would soon be refused."""
+    return _is_on_the_hub(url) or _server(url) in _strict_servers
+
+
+def _server(url: str) -> tuple[str, str]:
+    return urlsplit(url.lower())[:2]
+
+
+def _is_on_the_hub(url: str) -> bool:
+    from huggingface_hub import constants
+
+    return _server(url) == _server(constants.ENDPOINT)
+
+
+def _seconds_to_wait(headers: Any) -> float:
+    from urllib3.exceptions import InvalidHeader
+    from urllib3.util import Retry
+
+    with suppress(InvalidHeader):
+        return Retry().parse_retry_after(headers.get("retry-after", ""))
+    return 0
+
+
+def _refusal(url: str, status: int, seconds_to_wait: float = 0) -> Exception:
     url = without_query(url)
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in WORTH_RETRYING:
-        return BusyError(f"status {status}")
+        return BusyError(status, seconds_to_wait)
     if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
         return MissingError(f"{url} does not exist. Check the URL, or upload it again.")
     if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         return UserError(f"{url} is cut short. Upload it again.")
     login = "your AWS credentials" if _is_s3(url) else "your login in ~/.netrc"
+    if _is_on_the_hub(url):
+        login = "your HF_TOKEN"
     return UserError(f"The server refused {url} with status {status}. Check the URL and {login}.")
 
 
@@ -80,6 +115,10 @@ def _bucket_and_key(url: str) -> tuple[str, str]:
 
 def _http_get(url: str, span: str) -> tuple[int, Any, Any]:
     headers = {"Range": span, "Accept-Encoding": "identity"}
+    if _is_on_the_hub(url):
+        from huggingface_hub.utils import build_hf_headers
+
+        headers |= build_hf_headers()  # requests drops the token when redirected to another host.
     session = _session(os.getpid(), threading.get_ident())
     response = session.get(url, headers=headers, stream=True, timeout=SECONDS_OF_SILENCE)
     return response.status_code, response.headers, response.raw

@@ -1,5 +1,6 @@
 """Reading from shards. Remote and gzipped ones pass through a bounded cache that ranks share."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -10,14 +11,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from filelock import FileLock
-
 from cafegan.config.data import is_url
 from cafegan.console import warn
+from cafegan.data import remote
 from cafegan.data.shards import Shard
 from cafegan.data.streams import CHUNK, open_bytes, open_tar, skip
 from cafegan.errors import CafeganError, UserError
-from cafegan.storage import cache_folder, read_span, sync
+from cafegan.locks import locked
+from cafegan.storage import GIGABYTES_AT_HOME, cache_folder, cache_is_at_home, read_span, sync
 
 DEFAULT_GIGABYTES = 50
 # The cache must never be the reason that a checkpoint finds no room.
@@ -25,6 +26,8 @@ BYTES_LEFT_FREE = 3e9
 # A copy that was read this lately is in use. Replacing those would fetch a shard for each sample.
 SECONDS_IN_USE = 120
 FETCHES_AT_ONCE, FETCHER = 2, "shard fetcher"
+
+_full_folders: set[Path] = set()
 
 
 def read(shard: Shard, offset: int, size: int, crc: int) -> bytes:
@@ -46,7 +49,7 @@ def read(shard: Shard, offset: int, size: int, crc: int) -> bytes:
 
 def _from_copy(shard: Shard, copy: Path, offset: int, size: int) -> bytes:
     if not copy.exists():
-        if not shard.seekable:
+        if not shard.seekable or remote.counts_requests(shard.location):
             _fetch(shard, copy, most_bytes(), wait=True)
         elif [thread.name for thread in threading.enumerate()].count(FETCHER) < FETCHES_AT_ONCE:
             work = shard, copy, most_bytes(), False
@@ -57,6 +60,8 @@ def _from_copy(shard: Shard, copy: Path, offset: int, size: int) -> bytes:
 
 
 def _from_source(shard: Shard, offset: int, size: int) -> bytes:
+    if shard.seekable and not is_url(shard.location):
+        return read_span(shard.location, offset, size)  # Unbuffered: Lustre's blocks are 4 MiB.
     if shard.seekable:
         with open_bytes(shard.location, offset, offset + size) as source:
             return source.read(size)
@@ -67,7 +72,9 @@ def _from_source(shard: Shard, offset: int, size: int) -> bytes:
 
 
 def most_bytes() -> float:
-    text = os.environ.get("CAFEGAN_SHARD_CACHE_GB") or DEFAULT_GIGABYTES
+    at_home = cache_is_at_home() and not os.environ.get("CAFEGAN_SHARD_CACHE")
+    default = GIGABYTES_AT_HOME if at_home else DEFAULT_GIGABYTES
+    text = os.environ.get("CAFEGAN_SHARD_CACHE_GB") or default
     try:
         return float(text) * 1e9
     except ValueError:
@@ -80,21 +87,31 @@ def _folder() -> Path:
 
 
 def _fetch(shard: Shard, copy: Path, most: float, wait: bool) -> None:
-    """It is silent if it fails. The source is then read directly, and shows its own faults."""
+    """If it fails, the source is read directly, and shows its own faults."""
     part = copy.with_suffix(".part")
-    with suppress(OSError, CafeganError), FileLock(copy.with_suffix(".lock"), blocking=wait):
-        try:
-            if not copy.exists() and _reserve(part, shard.bytes, most) and _fill(part, shard):
-                sync(part)
-                part.replace(copy)
-        finally:
-            part.unlink(missing_ok=True)
+    if copy.parent in _full_folders:
+        return
+    try:
+        with locked(copy.with_suffix(".lock"), wait):
+            try:
+                if not copy.exists() and _reserve(part, shard.bytes, most) and _fill(part, shard):
+                    sync(part)
+                    part.replace(copy)
+            finally:
+                part.unlink(missing_ok=True)
+    except (OSError, CafeganError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EDQUOT, errno.ENOSPC):
+            _full_folders.add(copy.parent)  # Or each picture would start a download that fails.
+            warn(
+                f"No more shards are cached in {copy.parent}: {error.strerror}. Set "
+                "CAFEGAN_SHARD_CACHE to a larger disk."
+            )
 
 
 def _reserve(part: Path, size: int, most: float) -> bool:
     """Make room by removing the copies that have lain idle longest, if that is enough."""
     folder = part.parent
-    with FileLock(folder / "room.lock"):
+    with locked(folder / "room.lock", wait=True):
         part.unlink(missing_ok=True)
         files = []
         for path in folder.iterdir():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from cafegan.config.data import is_url, without_query
+from cafegan.console import warn
 from cafegan.data import remote
 from cafegan.errors import CafeganError, UserError
 
@@ -19,6 +20,7 @@ CHUNK = 2**20
 # About two minutes in all. A first contact gives up sooner, since the URL may be mistyped.
 PAUSES = (0, 0.25, 0.5, 1, 2, 4, 8, 16, 30, 60)
 FIRST_CONTACT = PAUSES[:5]
+MOST_SECONDS_ASKED_TO_WAIT = 900.0  # Within the default --hang-seconds.
 
 
 class Stamp(NamedTuple):
@@ -30,20 +32,25 @@ class Stamp(NamedTuple):
 
 
 def retried(url: str, work: Callable[[], T], pauses: tuple[float, ...] = FIRST_CONTACT) -> T:
-    for pause in (*pauses, None):
+    left, patience = list(pauses), MOST_SECONDS_ASKED_TO_WAIT
+    while True:
         try:
             return work()
         except CafeganError:
             raise
         except Exception as error:  # Each client has errors of its own, and so has its transport.
-            if pause is None:
-                cause = error if isinstance(error, remote.BusyError) else type(error).__name__
+            busy = error if isinstance(error, remote.BusyError) else None
+            if busy and 0 < busy.seconds <= patience:
+                warn(f"The server of {without_query(url)} asks us to wait {busy.seconds:.0f} s.")
+                patience -= busy.seconds
+                time.sleep(busy.seconds)
+            elif left:
+                time.sleep(left.pop(0))
+            else:
                 raise CafeganError(
                     f"Cannot read {without_query(url)} after {len(pauses) + 1} tries "
-                    f"({cause}). Check the URL, the server and the network."
+                    f"({busy or type(error).__name__}). Check the URL, the server and the network."
                 ) from None
-            time.sleep(pause)
-    raise AssertionError
 
 
 def stamp_of(location: str) -> Stamp:

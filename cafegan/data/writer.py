@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from pydantic import BaseModel
 
 from cafegan.data.images import STORED_SIDE, clipped, decode, resize_for_storage, to_jpeg
@@ -19,6 +19,7 @@ from cafegan.data.manifest import MANIFEST, UNFINISHED, Listed, Manifest, SplitE
 from cafegan.data.photo import Photo
 from cafegan.data.skipped import MOST_SKIPPED, Skipped
 from cafegan.errors import UserError
+from cafegan.locks import locked
 from cafegan.storage import atomic, file_hash, remove, remove_partials, write_manifest, write_text
 from cafegan.threads import map_in_threads
 
@@ -93,7 +94,7 @@ def _held(out: Path) -> Iterator[Path]:
     notes = out / UNFINISHED
     notes.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(notes / "lock", blocking=False):
+        with locked(notes / "lock"):
             remove_partials(out)
             yield notes
     except Timeout:

@@ -112,7 +112,15 @@ class Job:
             "truncation": truncation,
         }
         samples = request.samples or about.eval_samples
-        drawn = Drawn(model.generator, model.text_encoder, index, samples, request.seed, truncation)
+        drawn = Drawn(
+            model.generator,
+            model.text_encoder,
+            index,
+            samples,
+            request.seed,
+            truncation,
+            request.cuda_graph,
+        )
         return drawn, about.model.crop_size
 
     def _keep(self, result: dict[str, Any]) -> None:

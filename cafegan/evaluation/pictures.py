@@ -21,6 +21,7 @@ from cafegan.data.limits import UnusableError
 from cafegan.data.order import Stream, chance, fixed_prompts
 from cafegan.data.sources.folder import list_pictures
 from cafegan.errors import UserError
+from cafegan.graphs import Replayed
 from cafegan.metrics.features import Images
 from cafegan.models.generator import Generator
 from cafegan.models.noise import truncated
@@ -82,21 +83,23 @@ class Drawn:
         count: int,
         seed: int,
         truncation: float | None,
+        cuda_graph: bool,
     ) -> None:
         self.generator, self.index, self.count = generator, index, count
         self.seed, self.truncation = seed, truncation
         self._prompts = fixed_prompts(index.caption_counts, count, 0, seed)
         self.text = Embedded(self, encoder)
+        self._draw = Replayed("The generator", generator, generator.stem.weight.device, cuda_graph)
 
     def __len__(self) -> int:
         return self.count
 
     def images(self, rows: range, take: int = 0) -> Images:
-        width, device = self.generator.config.noise_width, self.generator.stem.weight.device
+        width = self.generator.config.noise_width
         streams = (chance(Stream.SCORED_NOISE, self.seed, row, take) for row in rows)
         normal = np.stack([stream.standard_normal(width, np.float32) for stream in streams])
         noise = truncated(torch.from_numpy(normal), self.truncation)
-        return bounded(self.generator(noise.to(device), self.text(rows).to(device))).unbind()
+        return bounded(self._draw(noise, self.text(rows))).unbind()
 
     def caption(self, row: int) -> str:
         return self.index.caption(self._prompts.samples[row], self._prompts.captions[row])

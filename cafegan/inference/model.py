@@ -1,7 +1,7 @@
 """A trained generator with its text encoder: prompts in, pictures out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from os import PathLike
@@ -14,11 +14,11 @@ from PIL import Image
 from torch import Tensor
 
 from cafegan.console import say
-from cafegan.devices import pick_device, tensor_float32
+from cafegan.devices import check_kernels, pick_device, tensor_float32
 from cafegan.errors import UserError
+from cafegan.graphs import Replayed
 from cafegan.inference.weights import ModelWeights
-from cafegan.models.clip import Clip, VisionTower
-from cafegan.models.generator import Generator
+from cafegan.models.clip import Clip, TextTower, VisionTower
 from cafegan.models.networks import build_generator
 from cafegan.models.noise import between, truncated
 from cafegan.models.pixels import from_bytes, to_bytes
@@ -33,9 +33,11 @@ Truncation = float | Literal["auto"] | None
 
 
 class Model:
-    def __init__(self, stored: StoredModel, device: torch.device) -> None:
+    def __init__(self, stored: StoredModel, device: torch.device, cuda_graph: bool = True) -> None:
         self.description = stored.description
         self.device = device
+        if device.type == "cuda":
+            check_kernels(device)
         config, weights = stored.description.model, ModelWeights.read(stored.weights_file)
         self.trained_on = weights.photos
         self.clip = Clip(config.clip)
@@ -51,10 +53,14 @@ class Model:
             ) from None
         generator.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.generator = generator.eval().requires_grad_(False)
+        self._draw = Replayed("The generator", self.generator, device, cuda_graph)
+        self._embed = Replayed("The text encoder", self.text_encoder, device, cuda_graph)
 
     @classmethod
-    def load(cls, model: str | PathLike[str], device: str = "auto") -> Self:
-        return cls(find_model(model), pick_device(device))
+    def load(
+        cls, model: str | PathLike[str], device: str = "auto", cuda_graph: bool = True
+    ) -> Self:
+        return cls(find_model(model), pick_device(device), cuda_graph)
 
     def generate(
         self,
@@ -109,7 +115,7 @@ class Model:
         shares, text = torch.linspace(0, 1, frames), self._encode(prompts)
         start, end = self._noise(seeds)
         noise = truncated(between(start, end, shares), self.truncation(truncation))
-        return draw(self.generator, noise, torch.lerp(text[0], text[-1], shares[:, None]))
+        return draw(self._draw, noise, torch.lerp(text[0], text[-1], shares[:, None]))
 
     def truncation(self, asked: Truncation) -> float | None:
         if asked == "auto":
@@ -128,6 +134,9 @@ class Model:
 
     @tensor_float32(False)
     def _encode(self, prompts: Sequence[str]) -> Tensor:
+        if len(prompts) == 1 and self._embed.records and isinstance(self.text_encoder, TextTower):
+            # With its padding, every prompt has the one shape that a graph needs.
+            return self._embed(self.text_encoder.tokenize(list(prompts))).cpu()
         return self.text_encoder.encode(prompts)
 
     def _noise(self, seeds: Sequence[int]) -> Tensor:
@@ -141,7 +150,7 @@ class Model:
         """Each text with each noise."""
         for numbers in torch.arange(len(text) * len(noise)).split(PICTURES_AT_ONCE):
             which = numbers % len(noise)
-            pictures = draw(self.generator, noise[which], text[numbers // len(noise)])
+            pictures = draw(self._draw, noise[which], text[numbers // len(noise)])
             for picture, nth in zip(pictures, which.tolist(), strict=True):
                 picture.info["seed"] = seeds[nth]
                 yield picture
@@ -161,10 +170,11 @@ class Model:
 
 @torch.no_grad()
 @tensor_float32(False)
-def draw(generator: Generator, noise: Tensor, text: Tensor) -> list[Image.Image]:
-    device = generator.stem.weight.device
+def draw(
+    generator: Callable[[Tensor, Tensor], Tensor], noise: Tensor, text: Tensor
+) -> list[Image.Image]:
     pictures: list[Image.Image] = []
     for z, e in zip(noise.split(PICTURES_AT_ONCE), text.split(PICTURES_AT_ONCE), strict=True):
-        pixels = to_bytes(generator(z.to(device), e.to(device)))
+        pixels = to_bytes(generator(z, e))
         pictures += map(Image.fromarray, pixels.cpu().numpy())
     return pictures

@@ -36,6 +36,6 @@ def calibrate(generator: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) ->
         for noise, text in batches:
             generator(noise, text)
         for norm, pool in pools.items():
-            norm.mean, norm.variance = pool.pooled()
+            (norm.mean,), (norm.variance,) = pool.pooled()
             norm.pool = unpooled
     generator.eval()

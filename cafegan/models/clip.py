@@ -60,7 +60,7 @@ class VisionTower(nn.Module):
         if remainder:
             raise UserError(f"--model.clip.image-size must be a multiple of {self.patch}.")
 
-        mean, std = torch.tensor([open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD])
+        mean, std = torch.tensor(_colour_statistics(config))
         scale, shift = (0.25, 0.75) if self.as_galip else (0.5, 0.5)
         self.colours = Frozen(torch.stack([scale / std, (shift - mean) / std]))
         self.patches = FrozenLinear(weights["visual.conv1.weight"].permute(0, 2, 3, 1).flatten(1))
@@ -200,6 +200,15 @@ def _resized(positions: Tensor, grid: int) -> Tensor:
     square = positions[1:].T.reshape(1, -1, side, side)
     resized = F.interpolate(square, grid, mode="bicubic", antialias=True)
     return torch.cat([positions[:1], resized[0].flatten(1).T])
+
+
+def _colour_statistics(config: ClipConfig) -> list[Sequence[float]]:
+    own = config.preprocessing == "clip"
+    source = open_clip.get_pretrained_cfg(config.name, config.pretrained) if own else {}
+    return [
+        source.get("mean", open_clip.OPENAI_DATASET_MEAN),
+        source.get("std", open_clip.OPENAI_DATASET_STD),
+    ]
 
 
 def _layout(name: str) -> dict[str, Any]:

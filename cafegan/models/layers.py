@@ -4,7 +4,8 @@ torch's `channels_last` holds the same bytes, but a (batch, channels, 1, 1) oper
 format, and the result of each affine or gate falls back to strided loops ten times slower.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from cafegan.models.cpu import enlarging, winograd
 from cafegan.models.recomputing import recomputed
 
 SLOPE = 0.2
+EPSILON = 1e-5
 # Below this input side, a plain convolution of the enlarged map is the faster one.
 SMALLEST_TRANSPOSED = 16
 
@@ -94,8 +96,9 @@ def _squared_distance(x: Tensor, mean: Tensor) -> Tensor:
 class BatchStatistics(nn.Module):
     """What a batch norm divides by. It keeps no running average.
 
-    In training, `pool` may widen the batch's statistics, for instance to other processes.
-    Otherwise the stored statistics are used, which `calibrate` measures for the weights at hand.
+    In training, each `group` of neighbouring samples has its own statistics, which `pool` may
+    widen, for instance to other processes. Otherwise the stored statistics are used, which
+    `calibrate` measures for the weights at hand.
     """
 
     mean: Tensor
@@ -105,18 +108,25 @@ class BatchStatistics(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("variance", torch.ones(channels))
+        self.group: int | None = None
+        """None is the whole batch."""
         self.pool: Pool = unpooled
 
     def measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each channel's mean, and the reciprocal of its deviation."""
-        mean, variance = self.mean, self.variance
-        if self.training:
-            # `var_mean` down a column is several times slower on a CPU.
-            pixels = range(x.dim() - 1)
-            mean = mean_over(x, *pixels)
-            squares = recomputed(_squared_distance, x, mean.detach()[(None,) * len(pixels)])
-            mean, variance = self.pool(mean, mean_over(squares, *pixels))
-        return mean, torch.rsqrt(variance + 1e-5)
+        """Each channel's mean, and the reciprocal of its deviation. Both broadcast over x."""
+        if not self.training:
+            return self.mean, torch.rsqrt(self.variance + EPSILON)
+        group, pixels = self.group or len(x), range(1, x.dim() - 1)
+        over_pixels = (slice(None), *(None for _ in pixels))
+        tall = x.reshape(len(x) // group, -1, *x.shape[2:])  # One sample for each group.
+        # `var_mean` down a column is several times slower on a CPU.
+        mean = mean_over(tall, *pixels)
+        squares = recomputed(_squared_distance, tall, mean.detach()[over_pixels])
+        mean, variance = self.pool(mean, mean_over(squares, *pixels))
+        reciprocal = torch.rsqrt(variance + EPSILON)
+        if len(tall) > 1:
+            mean, reciprocal = (s.repeat_interleave(group, dim=0) for s in (mean, reciprocal))
+        return mean[over_pixels], reciprocal[over_pixels]
 
 
 class BatchNorm(BatchStatistics):
@@ -132,3 +142,15 @@ class BatchNorm(BatchStatistics):
 
 def batch_norms(network: nn.Module) -> list[BatchStatistics]:
     return [module for module in network.modules() if isinstance(module, BatchStatistics)]
+
+
+@contextmanager
+def grouped(norms: Iterable[BatchStatistics], group: int, pool: Pool) -> Iterator[None]:
+    norms = list(norms)
+    for norm in norms:
+        norm.group, norm.pool = group, pool
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.group, norm.pool = None, unpooled

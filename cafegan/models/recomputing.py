@@ -1,6 +1,8 @@
 """Elementwise functions of large maps, which keep only their inputs for the backward pass."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import product
 from math import ceil
 from typing import Any
@@ -18,12 +20,25 @@ CPU_PIECE, GPU_PIECE = 2**20, 2**26
 Function = Callable[..., Tensor]
 Piece = tuple[slice, slice]
 
+_compiler: ContextVar[Callable[[Function], Function] | None] = ContextVar("compiler", default=None)
+
 
 def recomputed(function: Function, x: Tensor, *others: Tensor) -> Tensor:
     """`function(x, *others)`, where `others` have x's dimensions or broadcast along them."""
     if x[0].numel() <= LARGEST_PLAIN_SAMPLE or torch.compiler.is_compiling():
-        return function(x, *others)  # The compiler fuses and recomputes by itself.
+        return function(x, *others)
+    if compiler := _compiler.get():
+        return compiler(function)(x, *others)  # It fuses and recomputes by itself.
     return _Recomputed.apply(function, x, *others)
+
+
+@contextmanager
+def compiled_by(compiler: Callable[[Function], Function]) -> Iterator[None]:
+    token = _compiler.set(compiler)
+    try:
+        yield
+    finally:
+        _compiler.reset(token)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from cafegan.config.resolve import validate
-from cafegan.config.settings import Settings, flatten, read_settings
+from cafegan.config.settings import Settings, flatten
 from cafegan.errors import UserError
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.scores import Score, final_scores
@@ -30,7 +30,7 @@ class Entry:
             return cls(name, run, "not started")
         try:
             own, saved = run.state(), run.checkpoints()
-            config = validate(read_settings(run.config_file)) if run.config_file.exists() else None
+            config = validate(stored) if (stored := run.settings()) else None
             return cls(
                 name=name,
                 run=run,

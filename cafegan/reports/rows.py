@@ -11,13 +11,12 @@ from cafegan.config.resolve import resolve
 from cafegan.config.settings import Settings, flag, flatten
 from cafegan.errors import UserError
 from cafegan.reports.entries import Entry
-from cafegan.runs.settings import DECIDED_ONCE
 
 # These say where and how a run is carried out, and not what is trained. All others count.
 INCIDENTAL = {"run", "seed", "device", "compile", "backend", "zero_stage", "workers", "wandb"}
 INCIDENTAL |= {"hang_seconds", "log_every", "sample_every", "eval_every", "eval_samples"}
 INCIDENTAL |= {"eval_data", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"}
-INCIDENTAL |= {"milestones"}
+INCIDENTAL |= {"milestones", "micro_batches", "cuda_graph"}
 PRESET_CHOICES = ("recipe", "size", "data")
 
 
@@ -80,11 +79,10 @@ def spelt(value: Any) -> str:
 
 
 def _settle(settings: Settings, others: Sequence[Settings]) -> None:
-    """A run that has not begun is taken to decide what is left open as its siblings did."""
-    undecided = [n for n in DECIDED_ONCE if n in settings and settings[n] in (None, "auto")]
+    """A run that has not begun is taken to decide its precision as its siblings did."""
     for other in others:
         differences = differing([settings, other])
-        if differences and set(differences) <= set(undecided):
+        if differences == ["precision"] and settings["precision"] == "auto":
             settings.update(other)
             return
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cafegan.config.migrate import migrated
 from cafegan.config.resolve import validate
 from cafegan.config.schema import Config
 from cafegan.config.settings import flatten
@@ -50,7 +51,7 @@ class Checkpoint:
     @property
     def config(self) -> Config:
         try:
-            return validate(flatten(self.manifest["config"]))
+            return validate(migrated(flatten(self.manifest["config"])))
         except UserError as error:
             raise UserError(
                 f"{self.path} may be from a later release. Upgrade cafegan.\n{error}"

@@ -6,17 +6,19 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
+from cafegan.config.migrate import migrated
 from cafegan.config.schema import Config
-from cafegan.config.settings import to_yaml
+from cafegan.config.settings import Settings, read_settings, to_yaml
 from cafegan.console import say
 from cafegan.errors import UserError
+from cafegan.locks import locked
 from cafegan.runs.checkpoints import (
     TENSOR_FILES,
     Checkpoint,
@@ -63,6 +65,10 @@ class RunFolder:
         return self.path / "shapes"
 
     @property
+    def caption_folder(self) -> Path:
+        return self.path / "captions"
+
+    @property
     def log(self) -> MetricsLog:
         return MetricsLog(self.path / "metrics.jsonl")
 
@@ -88,21 +94,18 @@ class RunFolder:
     def hold(self) -> Iterator[None]:
         """Be the run's one writer. The system lets go when the process dies, however it dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            state = self.state() if self.exists() else {}
-            who = f" ({state['pid']} on {state['host']})" if "pid" in state else ""
-            raise UserError(
-                f"Another live process{who} holds the run {self.path}. "
-                "Stop it first, or choose another --run."
-            ) from None
-        try:
+        with ExitStack() as held:
+            try:
+                held.enter_context(locked(self.path / ".lock"))
+            except Timeout:
+                state = self.state() if self.exists() else {}
+                who = f" ({state['pid']} on {state['host']})" if "pid" in state else ""
+                raise UserError(
+                    f"Another live process{who} holds the run {self.path}. "
+                    "Stop it first, or choose another --run."
+                ) from None
             self.create()
             yield
-        finally:
-            lock.release()
 
     def state(self) -> dict[str, Any]:
         return read_manifest(self.state_file, "run")
@@ -111,6 +114,11 @@ class RunFolder:
         writer = {"host": socket.gethostname(), "pid": os.getpid(), "updated": time.time()}
         merged = {**self.state(), "state": state, "cause": None, "final": False, **writer, **fields}
         write_manifest(self.state_file, "run", merged)
+
+    def settings(self) -> Settings:
+        """Empty until the run has written them."""
+        written = self.exists() and self.config_file.exists()
+        return migrated(read_settings(self.config_file)) if written else {}
 
     def write_config(self, config: Config) -> None:
         write_text(self.config_file, to_yaml(config))

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from cafegan.config.resolve import differences, merge, resolve, validate
 from cafegan.config.schema import Config
-from cafegan.config.settings import Settings, flag, flatten, read_settings
+from cafegan.config.settings import Settings, flag, flatten
 from cafegan.errors import UserError
 from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.stored import Description, find_model
 
-# Decided when a run first starts. They then hold, unless the user names another value.
-DECIDED_ONCE = ("precision", "micro_batches")
+# These suit the machine that a run was on, so a fork does not inherit them.
+OF_THE_MACHINE = {"device", "workers", "compile", "cuda_graph", "precision", "micro_batches"}
 DESCRIBES_A_RUN = {"data", "recipe", "size", "init", "start_from"}
 # A warm start can add these parts to a generator and leave its pictures as they were.
 ADDABLE = ("project_text", "text_in_stem", "fusion_attention", "up_attention")
@@ -25,17 +25,15 @@ def settings_for_run(chosen: Settings) -> Config:
     if chosen.get("start_from") and chosen.get("init"):
         raise UserError("--from takes a whole state, and --init only weights. Give one of them.")
     run = RunFolder(Path(chosen["run"]).expanduser() if chosen.get("run") else _new(chosen).run)
-    stored = read_settings(run.config_file) if run.exists() and run.config_file.exists() else {}
+    stored = run.settings()
     # Until its first checkpoint, a command that describes a whole run replaces the one before.
     if stored and (run.checkpoints() or not chosen.keys() & DESCRIBES_A_RUN):
-        undecided = {name for name in DECIDED_ONCE if chosen.get(name) in (None, "auto")}
-        changes = {name: chosen[name] for name in chosen if name not in undecided}
-        return validate(merge(stored, changes, {"run": run.path}))
+        if chosen.get("precision") == "auto":  # It was decided at the first start, and holds.
+            del chosen["precision"]
+        return validate(merge(stored, chosen, {"run": run.path}))
     if chosen.get("start_from"):
         parent = Checkpoint(Path(chosen["start_from"]).expanduser()).config
-        inherited = flatten(
-            parent.model_dump(exclude={"device", "workers", "compile", "init", *DECIDED_ONCE})
-        )
+        inherited = flatten(parent.model_dump(exclude={"init", *OF_THE_MACHINE}))
         return validate(merge(inherited, chosen))
     return _new({"data": stored.get("data")} | chosen)
 

@@ -1,8 +1,9 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -11,12 +12,14 @@ from cafegan.data.loader import Batch
 from cafegan.errors import CafeganError
 from cafegan.ranks import Ranks
 from cafegan.signals import StopRequest
+from cafegan.training.agreement import check_agreement
 from cafegan.training.average import Average
 from cafegan.training.losses import Terms
 from cafegan.training.progress import Progress
 from cafegan.training.review import Review
 from cafegan.training.saving import Saver, diverged
 from cafegan.training.step import Step
+from cafegan.training.trials import Trials
 
 
 @dataclass
@@ -24,8 +27,7 @@ class Loop:
     config: Config
     ranks: Ranks
     step: Step
-    train_on: Callable[[Batch], Terms]
-    """`step` itself, or a faster way to run it."""
+    trials: Trials
     average: Average
     saver: Saver
     review: Review
@@ -42,18 +44,19 @@ class Loop:
         with timing("data"):
             batch = next(batches, None)
         stopping = self.done < total and self.ranks.any(self._must_stop(batch))[0]
+        first = self.done + 1
         while isinstance(batch, Batch) and not stopping:
-            with timing("step"):
-                terms = self.train_on(batch)
-                self.done += 1
-                self.average.update(self.step.networks.generator, self.done)
+            if self.done:  # Many gradients are zero at first, and would prove nothing.
+                self.trials(batch)
             with timing("data"):
-                batch = next(batches, None)
+                current, batch = batch, next(batches, None)
             with timing("step"):
                 # Each rank has its own signals, data and clock, and all must act as one.
-                stopping, overdue, save_failed = self.ranks.any(
-                    self._must_stop(batch), self.saver.overdue, self.saver.failed
-                )
+                votes = self.ranks.vote(partial(self._wishes, batch))
+                terms = self.step(current)
+                self.done += 1
+                self.average.update(self.step.networks.generator, self.done)
+                stopping, overdue, save_failed = votes()
                 stopping &= self.done < total
                 saving = stopping or overdue or self._checkpoint_due(total)
                 logging = saving or self.done % config.log_every == 0
@@ -66,6 +69,8 @@ class Loop:
             if saving:
                 with timing("checkpoint"):
                     self.save()
+            elif self.done == first:
+                check_agreement(self.step, self.done)
             if not stopping:
                 with timing("review"):
                     self.review(self.done, self.average, self.saver)
@@ -77,7 +82,11 @@ class Loop:
 
     def save(self) -> None:
         self.ranks.on_main(self.saver.wait)
+        check_agreement(self.step, self.done)
         self.saver.start(self.done, self.step, self.average)
+
+    def _wishes(self, next_batch: object) -> list[bool]:
+        return [self._must_stop(next_batch), self.saver.overdue, self.saver.failed]
 
     def _must_stop(self, next_batch: object) -> bool:
         return bool(self.stop) or isinstance(next_batch, CafeganError)

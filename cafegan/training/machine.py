@@ -1,13 +1,17 @@
-"""The settings that were left to the machine. They are decided once and stored with the run."""
+"""The settings that were left to the machine. None of them changes the model."""
 
 import os
+from datetime import timedelta
+from math import ceil, floor
 
 import torch
 from torch import Tensor
 
 from cafegan.config.schema import Config
 from cafegan.console import say
-from cafegan.devices import cores_per_rank, memory_bytes
+from cafegan.devices import cores_per_rank, memory_bytes, pick_device, why_no_gpu
+from cafegan.errors import UserError
+from cafegan.launchers import launcher_was_told
 from cafegan.models.networks import Networks
 from cafegan.ranks import Ranks
 from cafegan.training.step import autocast
@@ -22,10 +26,30 @@ RESERVED_BYTES = 3e9
 USABLE_MEMORY = {"cuda": 0.92, "mps": 0.5, "cpu": 0.5}
 
 
+def join(config: Config) -> Ranks:
+    """Meet the other ranks, unless the run would crawl on a CPU that nobody chose."""
+    name = "cpu" if config.device == "auto" and launcher_was_told("cpu") else config.device
+    if name == "auto" and config.needs_gpu and pick_device().type == "cpu":
+        raise UserError(
+            f"A {config.size} run needs a GPU, and there is none. {why_no_gpu()}\n"
+            "To train on the CPU all the same, give --device cpu; --size tiny suits it."
+        )
+    return Ranks.join(name, timedelta(seconds=config.hang_seconds))
+
+
 def fit_to_machine(config: Config, networks: Networks, ranks: Ranks) -> Config:
     if config.precision == "auto":
         config = config.model_copy(update={"precision": _precision(config, ranks.device)})
-    parts = config.micro_batches or _micro_batches(config, networks, ranks)
+    counts = config.micro_batch_counts(ranks.count)
+    wanted = config.micro_batches or _micro_batches(config, networks, ranks)
+    parts = next((count for count in counts if count >= wanted), counts[-1])
+    if config.micro_batches not in (None, parts):
+        say(
+            f"Each batch is split into {parts} micro-batch(es), not {wanted}, which would cut "
+            f"the batch norms' groups of {config.norm_group}."
+        )
+    elif parts > 1 and not config.micro_batches:
+        say(f"To fit in memory, each batch is split into {parts} micro-batches.")
     return config.model_copy(update={"micro_batches": parts})
 
 
@@ -54,10 +78,7 @@ def _micro_batches(config: Config, networks: Networks, ranks: Ranks) -> int:
     room = USABLE_MEMORY[ranks.device.type] * memory_bytes(ranks.device)
     room -= RESERVED_BYTES + BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in trained)
     share, most = config.batch_size // ranks.count, room / (PEAK_PER_KEPT_BYTE * per_sample)
-    parts = next((n for n in range(1, share) if share % n == 0 and share / n <= most), share)
-    if parts > 1:
-        say(f"To fit in memory, each batch is split into {parts} micro-batches.")
-    return parts
+    return ceil(share / max(1, floor(most)))
 
 
 def _kept_bytes(config: Config, networks: Networks, samples: int) -> int:

@@ -3,7 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from threading import Thread
 
 from cafegan.console import Bar, duration
 from cafegan.runs.folder import RunFolder
@@ -29,6 +30,7 @@ class Progress:
         self._seconds: dict[str, float] = defaultdict(float)
         self._logged_step, self._state_written_at = steps.start, 0.0
         self._speed, self._losses = 0.0, ""
+        self._writing: Thread | None = None
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -58,7 +60,20 @@ class Progress:
         self.bar.update(step, f"{speed:.1f} samples/s, {duration(left)} left{self._losses}")
         if self.writes and time.monotonic() - self._state_written_at > SECONDS_BETWEEN_STATES:
             self._state_written_at = time.monotonic()
-            self.run.set_state("running", step=step, samples_per_second=speed, seconds_left=left)
+            if not (self._writing and self._writing.is_alive()):
+                figures = {"step": step, "samples_per_second": speed, "seconds_left": left}
+                self._writing = Thread(target=self._write_state, kwargs=figures)
+                self._writing.start()
+
+    def settle(self) -> None:
+        """Before the run's last state is written, which a late one must not replace."""
+        if self._writing:
+            self._writing.join()
+
+    def _write_state(self, **figures: float) -> None:
+        """In a thread, since a shared disk can stall for seconds in an fsync."""
+        with suppress(OSError):  # The next save reports a full disk.
+            self.run.set_state("running", **figures)
 
     def _recent_speed(self, step: int) -> float:
         seconds = self._seconds["data"] + self._seconds["step"]

@@ -68,13 +68,21 @@ class Review:
 
     def _draw(self, step: int, average: Average) -> None:
         captions, noise, text = self._grid_inputs
-        pictures = draw(average.ready(), noise, text)
+        pictures = draw(average.ready(), noise.to(self.ranks.device), text.to(self.ranks.device))
         self.tracker.log_pictures(step, pictures[::GRID_NOISES], captions)
         save_png(grid(pictures, captions), self._grid_file(step))
 
     def _score(self, step: int, average: Average, saver: Saver) -> None:
         samples, index = self.config.eval_samples, self.index
-        drawn = Drawn(average.ready(), self.encoder, index, samples, 0, self.truncation)
+        drawn = Drawn(
+            average.ready(),
+            self.encoder,
+            index,
+            samples,
+            0,
+            self.truncation,
+            self.config.cuda_graph,
+        )
         reference = Reference(index, self.config.model.crop_size)
         scores = Evaluation(drawn, [RANKING_METRIC], reference, self._judges, self.passes, 0).run()
 

@@ -66,13 +66,16 @@ def _start(config: Config, run_id: str) -> Any:
         run = wandb.init(
             mode=mode,
             id=run_id,
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # Offline too, or a resumed run's parts would not join up.
             name=config.run.name,
             project=config.wandb.project or os.environ.get("WANDB_PROJECT", "cafegan"),
             entity=config.wandb.entity,
             dir=config.run,
             settings=wandb.Settings(
-                console="off", init_timeout=SECONDS_TO_CONNECT, finish_timeout=SECONDS_TO_FINISH
+                console="off",
+                x_disable_meta=True,  # It has the command line, and so any token in a URL.
+                init_timeout=SECONDS_TO_CONNECT,
+                finish_timeout=SECONDS_TO_FINISH,
             ),
         )
         run.config.update(config.public(), allow_val_change=True)

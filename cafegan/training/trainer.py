@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch
 
@@ -19,11 +18,11 @@ from cafegan.models.text import TextEncoder
 from cafegan.ranks import Ranks
 from cafegan.runs.folder import RunFolder
 from cafegan.signals import StopRequest
-from cafegan.training.acceleration import accelerated
+from cafegan.training.agreement import check_averaging
 from cafegan.training.average import Average
 from cafegan.training.inputs import Inputs, open_inputs, starting_checkpoint, starting_model
 from cafegan.training.loop import Loop
-from cafegan.training.machine import fit_to_machine, loader_workers
+from cafegan.training.machine import fit_to_machine, join, loader_workers
 from cafegan.training.measuring import measure_data
 from cafegan.training.origin import Origin
 from cafegan.training.progress import Progress
@@ -31,8 +30,10 @@ from cafegan.training.reporting import refresh_report
 from cafegan.training.review import Review
 from cafegan.training.saving import Saver
 from cafegan.training.setup import Setup
+from cafegan.training.sharing import sharing
 from cafegan.training.step import Step
 from cafegan.training.tracking import Tracker
+from cafegan.training.trials import Trials
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Outcome:
 
 def train(config: Config, stop: StopRequest, in_job: bool = False, lock: bool = True) -> Outcome:
     """Start or resume a run. Every rank calls this, and all return together."""
-    ranks = Ranks.join(config.device, timedelta(seconds=config.hang_seconds))
+    ranks = join(config)
     run = RunFolder(config.run)
     with ExitStack() as held:
         inputs = ranks.on_main(lambda: open_inputs(config, ranks.count), slow=True)
@@ -77,12 +78,14 @@ def _train(
     steps = range(origin.step, total)
     setup = Setup.load(config, inputs, origin, ranks.device)
     networks, captions = setup.networks, CaptionCache(setup.train, setup.encoder.identity)
+    captions.overflow_to(run.caption_folder, networks.generator.text_width)
     if not _encode_captions(captions, setup.encoder, ranks, stop):
         return Outcome(steps.start, finished=False)
 
     asked = config
     config = ranks.on_main(lambda: fit_to_machine(asked, networks, ranks))
-    # The average has networks of its own, so that compiling the trained ones leaves it alone.
+    check_averaging(config, ranks)
+    # The average has a ViT of its own, which stays in float32.
     averaged = build_generator(config.model, setup.clip, setup.clip.vision()).to(ranks.device)
     average = Average(averaged, config, captions)
     origin.initialise(networks, config)
@@ -90,12 +93,17 @@ def _train(
         measure_data(networks, captions, config, ranks)
     step = Step(networks, config, ranks)
     origin.restore(step, average)
-    ranks.on_main(lambda: run.write_config(config))
+    # The next start may be on another machine, which then chooses its own micro-batches.
+    ranks.on_main(
+        lambda: run.write_config(asked.model_copy(update={"precision": config.precision}))
+    )
     ranks.on_main(lambda: run.rewind(steps.start))
     say(
         f"Training {config.recipe} ({config.size}) in {config.run}: steps {steps.start} to {total},"
         f" batch {config.batch_size}, {config.precision}, {ranks.count} x {ranks.device.type}."
     )
+    if ranks.count > 1:
+        say(sharing(config, ranks.count, on_gpus=ranks.device.type == "cuda"))
 
     saver = Saver(config, inputs.train.fingerprint, total, setup.companions, writes=ranks.is_main)
     tracker = Tracker(config, ranks.on_main(lambda: run.state()["id"]), enabled=ranks.is_main)
@@ -103,13 +111,13 @@ def _train(
     review = Review(config, total, passes, setup.encoder, shown_on, inputs.scored, tracker)
     batches = Batches(captions, config, ranks.index, ranks.count)
     stream = batches.stream(steps, loader_workers(config, ranks.device), ranks.device)
-    train_on = accelerated(step, ranks, len(steps))
+    trials = Trials(step, len(steps))
     held.enter_context(tracker.finishing())  # After the outcome is on disk: it can take a while.
     with bar("Training", total, steps.start) as shown:
         sizes = config.batch_size, inputs.train.samples
         progress = Progress(run, tracker, shown, steps, *sizes, writes=ranks.is_main)
         loop = Loop(
-            config, ranks, step, train_on, average, saver, review, progress, stop, steps.start
+            config, ranks, step, trials, average, saver, review, progress, stop, steps.start
         )
         stop.work_to_save = True
         if total == 0 and not origin.checkpoint:  # `--steps 0` asks for the untrained model.
@@ -121,6 +129,7 @@ def _train(
             pass
         finally:
             stream.close()
+            progress.settle()
             saver.settle()
         ranks.on_main(saver.wait)
     return Outcome(loop.done, finished)
@@ -155,7 +164,8 @@ def _failures_recorded(run: RunFolder, ranks: Ranks) -> Iterator[None]:
             yield
         except torch.OutOfMemoryError:
             raise UserError(
-                "The GPU ran out of memory. Run the same command with more --micro-batches."
+                "The GPU ran out of memory. Run the same command with more --micro-batches. "
+                "One batch-norm group must fit, so a new run may need a lower --batch-norm-group."
             ) from None
     except Exception as error:
         if ranks.is_main:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from cafegan.cluster import script
 from cafegan.cluster.launcher import next_job_folder, require_slurm
@@ -18,6 +18,7 @@ from cafegan.cluster.sweep.plan import Plan, in_row, manifest_in
 from cafegan.cluster.sweep.turns import take_turns
 from cafegan.console import say, track
 from cafegan.errors import UserError
+from cafegan.locks import locked
 from cafegan.runs.folder import RunFolder
 from cafegan.storage import write_text
 from cafegan.training.inputs import Inputs
@@ -84,7 +85,7 @@ class Launch:
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as held:
             try:
-                held.enter_context(FileLock(folder / ".lock", blocking=False))
+                held.enter_context(locked(folder / ".lock"))
             except Timeout:
                 raise busy from None
             if manifest_in(folder) != self.plan.earlier:

@@ -23,7 +23,7 @@ from cafegan.training.inputs import open_inputs
 
 # Length and data are checked against the checkpoints. How often FID is scored decides which
 # checkpoint a run stands for.
-MAY_CHANGE = (INCIDENTAL | {"steps", "epochs", "data", "micro_batches"}) - {"eval_every"}
+MAY_CHANGE = (INCIDENTAL | {"steps", "epochs", "data"}) - {"eval_every"}
 LONGEST_FOLDER_NAME = 100
 
 
@@ -131,9 +131,8 @@ def _configs(grid: Grid, chosen: Settings, out: Path) -> dict[str, Config]:
             raise UserError(f"The grid's rows set {flag(name)}. Leave it out of the command.")
         with in_row(label):
             # `out` is no run, so these are the settings as asked, and not as a run has kept them.
-            configs[label] = config = settings_for_run(
-                merge(grid.shared, chosen, own, {"run": out})
-            )
+            asked = merge(grid.shared, chosen, own, {"run": out})
+            configs[label] = config = settings_for_run(_begun_group(out, label) | asked)
             if not config.data:
                 raise UserError("A sweep needs --data. Make a dataset with `cafegan prepare`.")
         if labels.setdefault(config, label) != label:
@@ -141,16 +140,28 @@ def _configs(grid: Grid, chosen: Settings, out: Path) -> dict[str, Config]:
     return configs
 
 
+def _runs(out: Path, label: str) -> list[RunFolder]:
+    return [RunFolder(path) for path in sorted((out / "runs" / folder_name(label)).glob("seed-*"))]
+
+
+def _begun_group(out: Path, label: str) -> Settings:
+    """All of a row's seeds share one batch-norm group, which version 1 of a sweep did not name."""
+    saved = [checkpoints[-1] for run in _runs(out, label) if (checkpoints := run.checkpoints())]
+    whole = (checkpoint for checkpoint in saved if not checkpoint.damage(files=()))
+    return next(({"batch_norm_group": c.config.batch_norm_group} for c in whole), {})
+
+
 def _goal(label: str, config: Config, out: Path, before: dict[str, Settings]) -> Goal:
     inputs, folder = open_inputs(config, 1), folder_name(label)
     if inputs.test is None:
         raise UserError(f"{config.data} has no test split to score on. Give --eval-data.")
-    runs = [RunFolder(path) for path in sorted((out / "runs" / folder).glob("seed-*"))]
+    runs = _runs(out, label)
     saved = [checkpoints[-1] for run in runs if (checkpoints := run.checkpoints())]
     if saved or any(JobRecord(run).live_state() for run in runs):
         new = _lasting(config)
         # A setting that came later than the sweep had its default then.
-        old = {name: FIELDS[name].default for name in new} | before.get(folder, new)
+        old = {name: FIELDS[name].default for name in new} | _begun_group(out, label)
+        old |= before.get(folder, new)
         changes = [
             f"with {flag(name)} {spelt(old[name])}, not {spelt(new[name])}"
             for name in new

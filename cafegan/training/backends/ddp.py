@@ -1,59 +1,52 @@
-"""One process, or many through Accelerate's DDP."""
+"""Plain data parallelism: each rank has all of the state, and they sum their gradients.
 
-import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+torch's DDP wrapper would reduce from hooks inside the backward pass, which a CUDA graph could
+then not hold. Here the backward pass only fills one flat buffer, and `update` reduces it.
+"""
+
+from collections.abc import Mapping
+from itertools import accumulate
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from cafegan.config.schema import Config
 from cafegan.ranks import Ranks
 from cafegan.training.backends.learner import Learner
 from cafegan.training.backends.orthogonal import orthogonalised
 
-T = TypeVar("T")
-
-
-class _Caller(nn.Module):
-    """Lets a whole loss, penalty included, be the one forward pass that DDP expects."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, function: Callable[..., T], *arguments: Any) -> T:
-        return function(self.network, *arguments)
+ALIGNMENT = 16  # Fused Adam vectorises its reads only if each tensor starts on a boundary.
 
 
 class DdpLearner(Learner):
     def __init__(self, network: nn.Module, rate: float, config: Config, ranks: Ranks) -> None:
         super().__init__(network, rate, config, ranks)
-        self.caller: nn.Module = _Caller(network)
-        if ranks.accelerator is not None:
-            # Accelerate does not yet know the name that replaces it.
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            # It speaks of 1x1 kernels, whose layouts differ only in name.
-            warnings.filterwarnings("ignore", "Grad strides do not match bucket view")
-            self.caller = ranks.accelerator.prepare_model(self.caller, device_placement=False)
         # Each network has its own scaler: D's gradients and G's overflow at different scales.
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=config.precision == "fp16")
+        if ranks.count > 1:  # Different kinds of CPU draw slightly different first weights.
+            for parameter in self.parameters:
+                dist.broadcast(first := parameter.detach().contiguous(), src=0)
+                parameter.detach().copy_(first)
+        sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in self.parameters]
+        *starts, total = accumulate(sizes, initial=0)
+        self._flat = self.parameters[0].new_zeros(total)
+        self.gradients = [
+            self._flat.as_strided(parameter.shape, parameter.stride(), start)
+            for parameter, start in zip(self.parameters, starts, strict=True)
+        ]
+        """This rank's share of each parameter's gradient, times the loss scale."""
 
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        if isinstance(self.caller, DistributedDataParallel) and not last:
-            return self.caller.no_sync()
-        return nullcontext()
-
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        result: T = self.caller(function, *arguments)
-        return result
-
-    def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
+    def backward(self, loss: Tensor, part: int) -> None:
+        share = self.scaler.scale(loss / (self.parts * self.ranks.count))
+        found = torch.autograd.grad(share, self.parameters, materialize_grads=True)
+        (torch._foreach_add_ if part else torch._foreach_copy_)(self.gradients, found)
 
     def update(self) -> None:
+        if self.ranks.count > 1:
+            dist.all_reduce(self._flat)
+        for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+            parameter.grad = gradient
         if self.kernels_to_orthogonalise:
             self.scaler.unscale_(self.adam)
         for kernel in self.kernels_to_orthogonalise:

@@ -1,9 +1,7 @@
 """What the step needs of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +9,6 @@ from torch import Tensor, nn
 from cafegan.config.schema import Config
 from cafegan.models.centring import measurements
 from cafegan.ranks import Ranks
-
-T = TypeVar("T")
 
 
 class Learner(ABC):
@@ -23,10 +19,12 @@ class Learner(ABC):
     """
 
     def __init__(self, network: nn.Module, rate: float, config: Config, ranks: Ranks) -> None:
-        self.network, self.device = network, ranks.device
+        self.network, self.rate, self.ranks, self.device = network, rate, ranks, ranks.device
+        self.parameters: list[Tensor] = list(network.parameters())
+        self.parts = config.micro_batches or 1
         beta1, beta2 = config.optim.beta1, config.optim.beta2
         self.adam = torch.optim.Adam(
-            network.parameters(),
+            self.parameters,
             rate,
             (beta1, beta2),
             fused=True,
@@ -34,22 +32,16 @@ class Learner(ABC):
         )
         # With beta1 = 0 the first moment is only the last gradient, and is never read again.
         self.moments = ("exp_avg", "exp_avg_sq") if beta1 else ("exp_avg_sq",)
-        kernels = [parameter for parameter in network.parameters() if parameter.dim() == 4]
+        kernels = [parameter for parameter in self.parameters if parameter.dim() == 4]
         self.kernels_to_orthogonalise = kernels if config.optim.orthogonalise else []
 
     @abstractmethod
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """Wraps one micro-batch's `run` and `backward`."""
+    def backward(self, loss: Tensor, part: int) -> None:
+        """Take in the mean loss of one micro-batch. `part` counts them from 0."""
 
     @abstractmethod
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """`function(network, *arguments)`, as the forward pass of the next `backward`."""
-
-    @abstractmethod
-    def backward(self, loss: Tensor) -> None: ...
-
-    @abstractmethod
-    def update(self) -> None: ...
+    def update(self) -> None:
+        """Apply the gradient of the mean loss over all micro-batches and ranks."""
 
     @abstractmethod
     def _optimiser_state(self) -> dict[str, Tensor]: ...

@@ -1,9 +1,8 @@
 """DeepSpeed's ZeRO-1 and ZeRO-2, in which each rank keeps a slice of Adam's state."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +13,6 @@ from cafegan.errors import UserError
 from cafegan.ranks import Ranks
 from cafegan.training.backends.learner import Learner
 from cafegan.training.backends.orthogonal import orthogonalised
-
-T = TypeVar("T")
 
 # DeepSpeed's default of 500 million would allocate 2 GB for each network.
 GRADIENTS_PER_BUCKET = 25_000_000
@@ -34,7 +31,7 @@ class ZeroLearner(Learner):
             optimizer=self.adam,
             config={
                 "train_micro_batch_size_per_gpu": 1,
-                "gradient_accumulation_steps": config.micro_batches or 1,
+                "gradient_accumulation_steps": self.parts,
                 "gradient_clipping": 0.0,
                 "zero_optimization": {
                     "stage": config.zero_stage,
@@ -43,15 +40,9 @@ class ZeroLearner(Learner):
             },
         )
 
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        self.engine.set_gradient_accumulation_boundary(last)
-        return nullcontext()
-
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        return function(self.network, *arguments)
-
-    def backward(self, loss: Tensor) -> None:
-        self.engine.backward(loss, scale_wrt_gas=False)
+    def backward(self, loss: Tensor, part: int) -> None:
+        self.engine.set_gradient_accumulation_boundary(part == self.parts - 1)
+        self.engine.backward(loss / self.parts, scale_wrt_gas=False)
 
     def update(self) -> None:
         utils = self.deepspeed.utils
