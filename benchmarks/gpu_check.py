@@ -1,6 +1,7 @@
-"""`make gpu-check`: does the product run, fit and learn on this GPU, and how fast?
+"""`make gpu-check`: on this GPU, how does the step compare with the textbook's, and does it learn?
 
-It needs no network and no data. CLIP has random weights, which cost the same time.
+`cafegan doctor` times a user's own run. This needs no network and no data.
+CLIP has random weights, which cost the same time.
 """
 
 import argparse
@@ -20,7 +21,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from cafegan.training.acceleration import accelerated
 from torchvision.models import Inception3
 
 import cafegan
@@ -32,8 +32,8 @@ from cafegan.data.sources.shapes import SCENES, share_with_right_colours
 from cafegan.devices import tensor_float32
 from cafegan.inference.pictures import grid
 from cafegan.models.clip import RANDOM, Clip
-from cafegan.ranks import Ranks
 from cafegan.runs.folder import RunFolder
+from cafegan.training.trials import Trials
 
 CUDA = torch.device("cuda")
 RTX_4090_BUDGET = 22e9
@@ -120,7 +120,7 @@ def speed(figures: Figures, data: Path, out: Path) -> None:
     flop_per_sample = paper_pair("cafegan", 4, precision="bf16").product_flop_per_sample()
     figures["gflop_per_sample"] = flop_per_sample / 1e9
 
-    for batch_size in (64, 32):
+    for batch_size in (64, 8):
         row = figures[f"batch_{batch_size}"] = {}
         row["product_bf16"] = time_step(
             batch_size, "product", out / f"gpu-profile-{batch_size}.txt"
@@ -145,8 +145,9 @@ def time_step(batch_size: int, side: str, profile: Path | None = None) -> Figure
             torch.backends.cudnn.benchmark = True
             seconds = median_seconds(lambda: pair.textbook.step(pair.inputs))
         else:
-            step = accelerated(pair.product, Ranks(CUDA), 0)
+            step = pair.product
             with tensor_float32(True):
+                Trials(step, 0)(pair.batch)
                 seconds = median_seconds(lambda: step(pair.batch))
                 write_profile(lambda: step(pair.batch), profile)
     except torch.OutOfMemoryError:
@@ -177,10 +178,6 @@ def default_run(figures: Figures, data: Path, out: Path) -> None:
     rows = {row["step"]: row for row in run.log.rows()}
     require(list(rows) == [20, 40, 60, 80, 100, 110, 120], "the resumed run logs each step once")
     figures["micro_batches"] = run.checkpoints()[-1].config.micro_batches
-    figures["samples_per_second"] = rows[100]["samples_per_second"]
-    figures["share_waiting_for_data"] = rows[100]["time/data"] / (
-        rows[100]["time/data"] + rows[100]["time/step"]
-    )
     figures["checkpoint_pause_seconds"] = rows[120]["time/checkpoint"]
 
     model = cafegan.load(run.path)
@@ -215,7 +212,7 @@ def learning(figures: Figures, data: Path, out: Path) -> None:
     require(figures["right_colours"] >= 0.9, "the prompt's colours in 90% of pictures")
 
 
-USUAL = (half_precision, speed, default_run, learning)
+USUAL = (speed, default_run, learning, half_precision)
 CHECKS = {check.__name__: check for check in (*USUAL, compiled)}
 
 

@@ -65,8 +65,8 @@ def choose_gloo_interface() -> None:
     names = [name for name in addresses if not addresses[name][0].startswith("127.")]
     if wanted := os.environ.get("NCCL_SOCKET_IFNAME"):
         names = [name for name in names if _nccl_takes(name, wanted)]
-    own = _address_towards(os.environ.get("MASTER_ADDR", ""))
-    routed = [name for name in names if own in addresses[name]]
+    outward = _address_towards(os.environ.get("MASTER_ADDR", ""))
+    routed = [name for name in names if outward in addresses[name]]
     if chosen := routed or (names if wanted else []):
         os.environ["GLOO_SOCKET_IFNAME"] = chosen[0]
 

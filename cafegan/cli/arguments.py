@@ -110,9 +110,11 @@ def add_cuda_graph(parser: Parser) -> None:
     )
 
 
-def add_settings(parser: Parser) -> None:
+def add_settings(parser: Parser, **group_options: Any) -> None:
     group = parser.add_argument_group(
-        "settings", "Later wins: recipe, size, file, flags. Defaults shown are `paper` size's."
+        "settings",
+        "Later wins: recipe, size, file, flags. Defaults shown are `paper` size's.",
+        **group_options,
     )
     group.add_argument("--config", type=Path, metavar="FILE", help="Settings from a YAML file.")
     for name, field in FIELDS.items():

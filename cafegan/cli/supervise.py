@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from cafegan.cli.arguments import Parser, add_settings, at_least, chosen_settings
+from cafegan.cluster.ranks import RankLaunch
 from cafegan.cluster.request import Request
 from cafegan.cluster.supervisor import Supervisor
 from cafegan.cluster.sweep.folder import Sweep
@@ -16,7 +17,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--max-restarts", type=at_least(0), default=restarts.default, help=restarts.description
     )
-    parser.add_argument("--local-ranks", type=at_least(1), help="Start this many, without srun.")
+    RankLaunch.add_arguments(parser)
     parser.add_argument("--log", type=Path, help="Where `submit` sent this job's output.")
     parser.add_argument("--sweep", type=Path, help="Score the run for this sweep's table too.")
     add_settings(parser)
@@ -26,7 +27,8 @@ def run(arguments: Namespace) -> None:
     with stop_on_signals() as stop:
         stop.work_to_save = True
         config = settings_for_run(chosen_settings(arguments))
-        supervise = Supervisor(config, arguments.max_restarts, arguments.local_ranks, arguments.log)
+        launch = RankLaunch.parsed(arguments)
+        supervise = Supervisor(config, arguments.max_restarts, launch, arguments.log)
         if not arguments.sweep:
             supervise(stop)
             return

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from cafegan.cli.arguments import Parser, add_settings, add_weights, at_least, chosen_settings
-from cafegan.cli.submit import add_job, job_flags
+from cafegan.cli.submit import add_job, job_flags, requested
 from cafegan.cluster.request import Request
 from cafegan.config.metrics import METRICS
 from cafegan.config.resolve import preset_names
@@ -35,6 +35,11 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    with requested(arguments) as request:
+        _sweep(arguments, request)
+
+
+def _sweep(arguments: Namespace, request: Request) -> None:
     from cafegan.cluster.sweep.folder import RESULTS
     from cafegan.cluster.sweep.grid import Grid
     from cafegan.cluster.sweep.launch import Launch
@@ -45,7 +50,7 @@ def run(arguments: Namespace) -> None:
     local = arguments.local or not (flags or arguments.cluster)
     chosen, weights = chosen_settings(arguments), dict(arguments.weights)
     plan = Plan.of(grid, chosen, arguments.seeds, metrics, out, weights)
-    launch = Launch(plan, Request.gather(arguments.cluster, flags), local, arguments.dry_run)
+    launch = Launch(plan, request, local, arguments.dry_run)
     total, waiting, live = len(plan.sweep.all_runs()), len(launch.jobs), len(launch.live)
     say(
         f"{len(grid.rows)} row(s) x {arguments.seeds} seed(s): {total - waiting - live} finished, "

@@ -1,9 +1,11 @@
 """What all jobs share: a folder with their own copy of the code, and the two ways to start."""
 
 import os
+import shlex
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +13,7 @@ import cafegan
 from cafegan.cluster import script, slurm
 from cafegan.cluster.record import JobRecord, process_fields
 from cafegan.cluster.request import Request, one_line
-from cafegan.console import say
-from cafegan.errors import CafeganError, UserError, unknown
+from cafegan.errors import UserError
 from cafegan.storage import write_text
 from cafegan.threads import SHARING, physical_cores
 
@@ -30,6 +31,13 @@ class Launcher(ABC):
     @property
     @abstractmethod
     def lines(self) -> list[str]: ...
+
+    def lines_for(self, arguments: Sequence[str]) -> list[str]:
+        """The script's body, for a batch step that runs Python with `arguments`."""
+        ranks = self.request.launch(self.local).command(["WORK"], self.request.cpus_per_task)
+        # -P keeps a checkout in the working folder from hiding the snapshot.
+        *lines, start = script.shell_lines(self.request, ["-P", *arguments], self.folder / "code")
+        return [*lines, f"# This starts the ranks with: {shlex.join(ranks[:-1])} ...", start]
 
     @property
     def script_file(self) -> Path:
@@ -96,24 +104,3 @@ def require_slurm() -> None:
             "There is no sbatch on the path. Submit from a Slurm login node, or add --local "
             "to run the same job on this machine."
         )
-
-
-def fitted(request: Request, name: str, wants_gpus: bool, dry_run: bool) -> Request:
-    """With the partition's sizes, and a name, wherever the user left them open."""
-    request = request.filled_in(_partition(request, dry_run), wants_gpus)
-    return request.model_copy(update={"job_name": request.job_name or name})
-
-
-def _partition(request: Request, dry_run: bool) -> slurm.Partition | None:
-    if not slurm.installed():
-        return None
-    try:
-        partition = slurm.partition(request.partition)
-    except CafeganError:
-        if not dry_run:
-            raise
-        say("Slurm does not answer, so this script lacks the partition's GPUs and limits.")
-        return None
-    if request.partition and not partition:
-        raise unknown("partition", request.partition, slurm.partition_names())
-    return partition

@@ -1,7 +1,9 @@
 """job.json: which job has a run, and how that job is doing."""
 
+import os
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,11 @@ from typing import Any
 import psutil
 
 from cafegan.cluster import slurm
-from cafegan.errors import UserError
+from cafegan.errors import ERROR_PREFIX, UserError
 from cafegan.runs.folder import RunFolder
 from cafegan.storage import read_manifest, write_manifest
+
+TAIL_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,15 @@ class JobRecord:
             return "RUNNING" if same and process.status() != psutil.STATUS_ZOMBIE else None
         except psutil.Error:
             return None
+
+    def last_error(self) -> str | None:
+        """The last message of ours in the job's log."""
+        with suppress(KeyError, TypeError, OSError), Path(self.read()["log"]).open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
+            lines = log.read().decode(errors="replace").splitlines()
+            ours = [line for line in lines if line.startswith(ERROR_PREFIX)]
+            return ours[-1].removeprefix(ERROR_PREFIX) if ours else None
+        return None
 
     def wait(self) -> None:
         pause = 0.5

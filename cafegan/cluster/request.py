@@ -1,6 +1,8 @@
 """What a job asks of the cluster, from a lab's file and from flags."""
 
+import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -14,18 +16,13 @@ from pydantic import (
     ValidationError,
 )
 
-from cafegan.cluster import slurm
+from cafegan.cluster import environment, slurm
+from cafegan.cluster.ranks import RankLaunch
 from cafegan.config.schema import Section
 from cafegan.config.settings import flag, read_settings
 from cafegan.errors import UserError
 
-DEFAULT_MINUTES = 24 * 60
-CPUS_PER_GPU = 8
-# Slurm looks at its clocks once a minute, so a warning can come this much early.
-SIGNAL_SLACK_SECONDS = 60
-# These carry the job's logging, signals and layout, which have settings of their own.
-OUR_OPTIONS = {"nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task"}
-OUR_OPTIONS |= {"time", "signal", "output", "error", "open-mode", "array", "no-requeue", "wrap"}
+MAPPINGS = ("sbatch", "srun", "env")
 
 
 def one_line(text: str) -> str:
@@ -39,6 +36,9 @@ def one_line(text: str) -> str:
 Text = Annotated[str, AfterValidator(one_line)]
 Minutes = Annotated[int, BeforeValidator(lambda value: slurm.minutes(str(value)))]
 Lines = Annotated[list[str], BeforeValidator(lambda v: v.splitlines() if isinstance(v, str) else v)]
+Words = Annotated[
+    list[Text], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)
+]
 OptionName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z-]*$")]
 VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
@@ -47,7 +47,9 @@ class Request(Section):
     nodes: PositiveInt = 1
     """Nodes to train on."""
     gpus_per_node: NonNegativeInt | None = None
-    """GPUs on each node, with one rank for each. The default is all that the partition's have."""
+    """GPUs on each node, as 4 or a100:4, with one rank for each. The default is all of them."""
+    gpu_type: Text | None = None
+    """Their kind, as Slurm names it."""
     tasks_per_node: PositiveInt | None = None
     """Ranks on each node. The default is one for each GPU, or one."""
     cpus_per_task: PositiveInt | None = None
@@ -63,7 +65,7 @@ class Request(Section):
     time: Minutes | None = None
     """Time limit, after which the job requeues. The default is a day, or the partition's limit."""
     mem: Text | None = None
-    """Memory on each node, such as 64G. The default is the partition's."""
+    """Memory on each node, such as 64G. The default is the site's, or 12G a rank if that is more."""
     job_name: Text | None = None
     """The job's name. The default is the run's."""
     warning_seconds: PositiveInt = 120
@@ -73,25 +75,44 @@ class Request(Section):
     sbatch: dict[OptionName, Text | None] = {}  # noqa: RUF012
     """Any other sbatch option, as NAME=VALUE or NAME."""
     env: dict[VariableName, str] = {}  # noqa: RUF012
-    """Environment variables for every rank, as NAME=VALUE."""
+    """Variables for every rank, as NAME=VALUE. In a cluster file, `$OTHER` is filled in."""
     setup: Lines = []  # noqa: RUF012
     """Shell lines that the job runs first, such as `module load cuda`."""
+    srun: dict[OptionName, Text | None] = {}  # noqa: RUF012
+    """Options for the srun that starts the ranks, as NAME=VALUE or NAME."""
+    wrap: Words = []  # noqa: RUF012
+    """A command that each rank runs under, such as `apptainer exec --nv image.sif`."""
+    python: Text | None = None
+    """The ranks' Python, where a container has its own."""
 
     @classmethod
     def gather(cls, file: Path | None, flags: Mapping[str, Any]) -> Self:
         """Flags replace the file's values, and add to its options, variables and lines."""
-        mappings = ("sbatch", "env")
-        values = read_settings(file, list(cls.model_fields), mappings) if file else {}
-        lab = cls._checked({name: value for name, value in values.items() if value is not None})
-        merged = lab.model_dump() | dict(flags)
-        merged |= {name: getattr(lab, name) | flags.get(name, {}) for name in mappings}
-        return cls._checked(merged | {"setup": [*lab.setup, *flags.get("setup", [])]})
+        values = read_settings(file, list(cls.model_fields), MAPPINGS) if file else {}
+        values = {name: value for name, value in values.items() if value is not None}
+        lab = cls._checked(environment.sbatch_defaults() | values)
+        merged: dict[str, Any] = lab.model_dump() | {
+            "env": {name: environment.with_home(value) for name, value in lab.env.items()},
+            "srun": {name: value and _expanded(value) for name, value in lab.srun.items()},
+            "wrap": list(map(_expanded, lab.wrap)),
+            "python": lab.python and _expanded(lab.python),
+        }
+        given: dict[str, Any] = dict(flags, setup=[*lab.setup, *flags.get("setup", [])])
+        given["env"] = {n: v and environment.literal(v) for n, v in flags.get("env", {}).items()}
+        given |= {name: merged[name] | given.get(name, {}) for name in MAPPINGS}
+        request = cls._checked(merged | given)
+        if not request.setup:  # Those lines may set any variable.
+            environment.check_defined(request.env)
+        return request
 
     @classmethod
     def _checked(cls, values: dict[str, Any]) -> Self:
-        options = values.get("sbatch", {})
-        if isinstance(options, dict):
-            values["sbatch"] = {n.lstrip("-").replace("_", "-"): v for n, v in options.items()}
+        for program in ("sbatch", "srun"):
+            if isinstance(options := values.get(program, {}), dict):
+                values[program] = {n.lstrip("-").replace("_", "-"): v for n, v in options.items()}
+        kind, colon, count = str(values.get("gpus_per_node")).rpartition(":")
+        if colon:
+            values |= {"gpu_type": kind, "gpus_per_node": count}
         try:
             request = cls.model_validate(values)
         except ValidationError as errors:
@@ -99,37 +120,28 @@ class Request(Section):
             reason = error["msg"].removeprefix("Value error, ")
             name = flag(str(error["loc"][0]))
             raise UserError(f"{name} cannot be {error['input']!r}: {reason}.") from None
-        for name in OUR_OPTIONS & request.sbatch.keys():
+        for name in slurm.OUR_OPTIONS & request.sbatch.keys():
             raise UserError(f"The sbatch option '{name}' is set by `submit`. Use its own flags.")
+        if (request.sbatch.get("gpus-per-task", "1") or "").rpartition(":")[2] != "1":
+            raise UserError("Each rank uses one GPU, so the sbatch option gpus-per-task must be 1.")
         return request
 
     @property
     def ranks(self) -> int:
         return self.nodes * (self.tasks_per_node or self.gpus_per_node or 1)
 
-    def filled_in(self, partition: slurm.Partition | None, wants_gpus: bool) -> Self:
-        """With the partition's GPUs, CPUs and time limit wherever the user left them open."""
-        gpus = self.gpus_per_node
-        if gpus is None and (named := slurm.count_gpus(self.sbatch.get("gres") or "")):
-            gpus = named
-        if gpus is None:
-            gpus = partition.gpus_per_node if partition and wants_gpus else 0
-            gpus = min(gpus, self.tasks_per_node or gpus)
-        tasks = self.tasks_per_node or gpus or 1
-        if gpus and tasks != gpus:
-            raise UserError(
-                f"--tasks-per-node {tasks} differs from --gpus-per-node {gpus}, and each rank "
-                "needs one GPU. Leave --tasks-per-node out."
-            )
-        shares = max(tasks, partition.gpus_per_node) if partition else tasks
-        cpus = max(1, min(CPUS_PER_GPU, partition.cpus_per_node // shares)) if partition else None
-        limit = min(DEFAULT_MINUTES, (partition and partition.most_minutes) or DEFAULT_MINUTES)
-        time = limit if self.time is None else self.time
-        if time * 60 <= self.warning_seconds + SIGNAL_SLACK_SECONDS:
-            raise UserError(
-                f"A time limit of {time} min leaves no time to train: the job is told to save "
-                f"{self.warning_seconds} s before it, and up to {SIGNAL_SLACK_SECONDS} s early. "
-                "Raise --time or lower --warning-seconds."
-            )
-        filled = {"gpus_per_node": gpus, "tasks_per_node": tasks, "time": time}
-        return self.model_copy(update=filled | {"cpus_per_task": self.cpus_per_task or cpus})
+    @property
+    def gpus_named(self) -> int | None:
+        """The GPUs on each node that the user asked for, in any of Slurm's ways."""
+        if self.gpus_per_node is None and "gpus-per-task" in self.sbatch:
+            return self.tasks_per_node
+        named = slurm.count_gpus(self.sbatch.get("gres") or "") or None
+        return named if self.gpus_per_node is None else self.gpus_per_node
+
+    def launch(self, local: bool) -> RankLaunch:
+        srun = [f"--{name}" + ("" if v is None else f"={v}") for name, v in self.srun.items()]
+        return RankLaunch(self.ranks if local else None, srun, self.wrap, self.python)
+
+
+def _expanded(word: str) -> str:
+    return os.path.expandvars(re.sub(r"^~(?=/)", "$HOME", word))

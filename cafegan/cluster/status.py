@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from cafegan.cluster import slurm
+from cafegan.cluster.attempt import MORE_MEMORY
 from cafegan.cluster.record import JobRecord
 from cafegan.console import duration
 from cafegan.errors import UserError
@@ -57,7 +58,7 @@ def status_of(path: Path) -> Status:
     live, job = record.live_state(), record.read()
     if job and not live and not own.get("in_job") and own.get("updated", 0) > job["submitted"]:
         job = {}  # The run was trained by hand after its last job.
-    state, cause = _job_state(own, job, live) if job else _own_state(own)
+    state, cause = _job_state(own, record, live) if job else _own_state(own)
     checkpoints = run.checkpoints()
     saved = checkpoints[-1].step if checkpoints else 0
     winner = best(checkpoints)
@@ -86,9 +87,8 @@ def entry_of(path: Path, name: str) -> Entry:
     return replace(entry, state=status.state, cause=status.cause)
 
 
-def _job_state(
-    own: dict[str, Any], job: dict[str, Any], live: str | None
-) -> tuple[str, str | None]:
+def _job_state(own: dict[str, Any], record: JobRecord, live: str | None) -> tuple[str, str | None]:
+    job = record.read()
     if job.get("ended"):
         return job["ended"], job["cause"] if job["ended"] == "failed" else None
     if live:
@@ -102,6 +102,10 @@ def _job_state(
     verdict = slurm.job_state(job["slurm_id"]) if "slurm_id" in job else None
     if verdict == "CANCELLED":
         return "cancelled", None
+    if verdict == "OUT_OF_MEMORY":
+        return "failed", f"Slurm ended the job for the memory that it used. {MORE_MEMORY}"
+    if "restarts" not in job and (error := record.last_error()):  # No supervisor started.
+        return "failed", error
     if verdict is None and own["state"] == "stopped":
         return "stopped", None
     ending = f"Slurm ended the job as {verdict}" if verdict else "The job ended before the run did"

@@ -1,13 +1,12 @@
 """From a config and a request to a queued job. All that can fail early fails here."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cafegan.cluster import script
-from cafegan.cluster.launcher import Launcher, fitted, next_job_folder
+from cafegan.cluster.fitting import Gpus, fitted
+from cafegan.cluster.launcher import Launcher, next_job_folder
 from cafegan.cluster.record import JobRecord
 from cafegan.cluster.request import Request
 from cafegan.config.schema import Config
@@ -22,6 +21,7 @@ from cafegan.training.inputs import (
     starting_checkpoint,
     starting_model,
 )
+from cafegan.training.sharing import sharing
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,20 @@ class Submission(Launcher):
     @classmethod
     def plan(cls, config: Config, request: Request, local: bool, dry_run: bool) -> "Submission":
         folder = next_job_folder(config.run)
+        if request.gpus_named == 0 and config.device == "auto":
+            config = config.model_copy(update={"device": "cpu"})
         if not local:
-            request = fitted(request, config.run.name, config.device != "cpu", dry_run)
+            gpus: Gpus = "needed" if config.needs_gpu or config.device == "cuda" else "welcome"
+            gpus = "unused" if config.device == "cpu" else gpus
+            request = fitted(request, config.run.name, gpus, dry_run)
         if request.gpus_per_node:
             config = config.on_gpus()
         check_batch(config, request.ranks)
         return cls(request, local, folder, config)
+
+    @property
+    def sharing(self) -> str:
+        return sharing(self.config, self.request.ranks, on_gpus=bool(self.request.gpus_per_node))
 
     @property
     def record(self) -> JobRecord:
@@ -46,15 +54,11 @@ class Submission(Launcher):
 
     @property
     def lines(self) -> list[str]:
-        # -P keeps a checkout in the working folder from hiding the snapshot.
-        command = [sys.executable, "-P", "-m", "cafegan", "supervise"]
+        command = ["-m", "cafegan", "supervise", *self.request.launch(self.local).flags]
         command += ["--config", str(self.folder / "config.yaml"), "--log", str(self.log)]
         command += ["--max-restarts", str(self.request.max_restarts)]
-        command += ["--local-ranks", str(self.request.ranks)] if self.local else []
         command += ["--sweep", str(self.sweep)] if self.sweep else []
-        lines = script.shell_lines(self.request, command, self.folder / "code")
-        # A job that is submitted from inside an array inherits that array's variables.
-        return lines if self.sweep else ["unset SLURM_ARRAY_TASK_ID", *lines]
+        return self.lines_for(command)
 
     def start(self) -> None:
         self.require_slurm()
@@ -82,10 +86,13 @@ class Submission(Launcher):
         import torch
 
         from cafegan.evaluation.judges import Judges
+        from cafegan.training.machine import require_gpu
         from cafegan.training.origin import Origin
         from cafegan.training.setup import Setup
 
         config, cpu = self.config, torch.device("cpu")
+        if self.local:
+            require_gpu(config)
         parent = Checkpoint(config.start_from) if config.start_from else None
         begun = self.record.run.newest_intact_checkpoint() or parent
         checked = replace(inputs, scored=inputs.scored or bool(metrics))

@@ -1,4 +1,4 @@
-"""One rank of a job: `python -m cafegan.cluster.task {slurm,local} {train CONFIG,evaluate ...}`."""
+"""One rank of a job: `python -m cafegan.cluster.task {slurm,local} {train CONFIG,COMMAND ...}`."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from cafegan.allocator import keep_freed_memory
-from cafegan.errors import exit_status_of
+from cafegan.errors import UserError, exit_status_of
 from cafegan.signals import StopRequest, stop_on_signals
 
 
@@ -16,6 +16,10 @@ def export_slurm_rank() -> None:
     All of a node's GPUs stay visible, which NCCL needs, and the local rank picks one.
     """
     env = os.environ
+    if "SLURM_PROCID" not in env:
+        raise UserError(
+            "The rank has none of Slurm's variables. Let --wrap's command pass them on."
+        )
     count, nodes = int(env["SLURM_NTASKS"]), int(env["SLURM_JOB_NUM_NODES"])
     env.update(
         RANK=env["SLURM_PROCID"],
@@ -27,9 +31,16 @@ def export_slurm_rank() -> None:
     env.setdefault("MASTER_ADDR", env["SLURM_LAUNCH_NODE_IPADDR"])
     visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
     local_rank = int(env["LOCAL_RANK"])
-    gpu = f", GPU {visible[local_rank]}" if visible[0] and local_rank < len(visible) else ""
+    gpu = f", GPU {visible[local_rank % len(visible)]}" if visible[0] else ""
     node = env.get("SLURMD_NODENAME", socket.gethostname())
     print(f"Rank {env['RANK']} of {count}: process {os.getpid()} on {node}{gpu}\n", end="")
+
+
+def keep_own_compile_cache(run: Path) -> None:
+    """A requeued job finds it again on other nodes. Ranks that shared one would race."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(run / "jobs" / "compile-cache"))
+    for name in os.environ.keys() & {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}:
+        os.environ[name] += f"/rank-{os.environ['RANK']}"
 
 
 def run_rank(words: list[str], stop: StopRequest) -> None:
@@ -43,7 +54,7 @@ def run_rank(words: list[str], stop: StopRequest) -> None:
     elif stop.signal:
         sys.exit(128 + stop.signal)
     else:
-        # Scoring has nothing to save, so the new process leaves signals free to end it.
+        # Other work has nothing to save, so the new process leaves signals free to end it.
         os.execv(sys.executable, [sys.executable, "-u", "-P", "-m", "cafegan", *work])
 
 
@@ -54,8 +65,7 @@ def _train(config_file: Path, local: bool, stop: StopRequest) -> None:
     from cafegan.runs.settings import settings_for_run
 
     config = settings_for_run(read_settings(config_file))
-    # A requeued job lands on other nodes, whose temporary folders are empty.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(config.run / "jobs" / "compile-cache"))
+    keep_own_compile_cache(config.run)
 
     from cafegan.training.trainer import train
 

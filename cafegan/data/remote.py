@@ -116,9 +116,10 @@ def _bucket_and_key(url: str) -> tuple[str, str]:
 def _http_get(url: str, span: str) -> tuple[int, Any, Any]:
     headers = {"Range": span, "Accept-Encoding": "identity"}
     if _is_on_the_hub(url):
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub import get_token
 
-        headers |= build_hf_headers()  # requests drops the token when redirected to another host.
+        if token := get_token():  # requests drops it when redirected to another host.
+            headers["Authorization"] = f"Bearer {token}"
     session = _session(os.getpid(), threading.get_ident())
     response = session.get(url, headers=headers, stream=True, timeout=SECONDS_OF_SILENCE)
     return response.status_code, response.headers, response.raw

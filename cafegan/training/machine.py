@@ -27,14 +27,20 @@ USABLE_MEMORY = {"cuda": 0.92, "mps": 0.5, "cpu": 0.5}
 
 
 def join(config: Config) -> Ranks:
-    """Meet the other ranks, unless the run would crawl on a CPU that nobody chose."""
-    name = "cpu" if config.device == "auto" and launcher_was_told("cpu") else config.device
-    if name == "auto" and config.needs_gpu and pick_device().type == "cpu":
+    """Meet the other ranks."""
+    if config.device == "auto" and launcher_was_told("cpu"):
+        config = config.model_copy(update={"device": "cpu"})
+    require_gpu(config)
+    return Ranks.join(config.device, timedelta(seconds=config.hang_seconds))
+
+
+def require_gpu(config: Config) -> None:
+    """Refuse a run that would crawl on a CPU that nobody chose."""
+    if config.device == "auto" and config.needs_gpu and pick_device().type == "cpu":
         raise UserError(
             f"A {config.size} run needs a GPU, and there is none. {why_no_gpu()}\n"
             "To train on the CPU all the same, give --device cpu; --size tiny suits it."
         )
-    return Ranks.join(name, timedelta(seconds=config.hang_seconds))
 
 
 def fit_to_machine(config: Config, networks: Networks, ranks: Ranks) -> Config:

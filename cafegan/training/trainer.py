@@ -47,6 +47,14 @@ class Outcome:
 def train(config: Config, stop: StopRequest, in_job: bool = False, lock: bool = True) -> Outcome:
     """Start or resume a run. Every rank calls this, and all return together."""
     ranks = join(config)
+    outcome = train_on(ranks, config, stop, in_job, lock)
+    ranks.leave()
+    return outcome
+
+
+def train_on(
+    ranks: Ranks, config: Config, stop: StopRequest, in_job: bool = False, lock: bool = True
+) -> Outcome:
     run = RunFolder(config.run)
     with ExitStack() as held:
         inputs = ranks.on_main(lambda: open_inputs(config, ranks.count), slow=True)
@@ -62,7 +70,6 @@ def train(config: Config, stop: StopRequest, in_job: bool = False, lock: bool = 
             lambda: run.set_state("finished" if outcome.finished else "stopped", step=outcome.step)
         )
         ranks.on_main(lambda: refresh_report(run))
-    ranks.leave()
     return outcome
 
 

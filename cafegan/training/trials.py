@@ -54,7 +54,7 @@ class Trials:
         wanted, self.untried = self.untried, ()
         flags = " and ".join(FLAGS[name] for name in wanted)
         say(f"Trying {' and '.join(wanted)} against the plain step. To skip this: {flags}")
-        seconds = {(): self._shared(trial.of(())[1]).seconds}
+        seconds: dict[Paths, float] = {(): self._shared(trial.of(())[1]).seconds}
         for paths in dict.fromkeys([*((name,) for name in wanted), wanted]):
             if len(paths) == 1 or all((name,) in seconds for name in paths):
                 result = self._reported(paths, trial.of(paths)[1])
