@@ -1,31 +1,25 @@
 #!/bin/bash
-# A private two-node Slurm on this machine, for trying jobs and for the tests. Needs root and
-# Debian's or Ubuntu's slurmctld, slurmd, slurm-client, munge and iproute2.
+# A private Slurm on this machine, for trying jobs and for the tests. Needs root and Debian's or
+# Ubuntu's slurmctld, slurmd, slurm-client, munge and iproute2.
 #
-#   slurm/local-cluster.sh start DIR [GPUS]   then: export PATH=DIR/bin:$PATH
+#   slurm/local-cluster.sh start DIR   then: export PATH=DIR/bin:$PATH
 #   slurm/local-cluster.sh stop DIR
 #
 # It lives in its own network namespace, so its jobs have no internet, like many compute nodes.
-# The partition `urgent` preempts `main` at once and `polite` after a grace time.
-# GPUS declares that many make-believe GPUs on each node.
+# Each partition has two nodes. `urgent` preempts `main` at once and `polite` after a grace time.
+# `lean` gives little memory unless asked. `gpu` has two make-believe GPUs on each node.
 set -euo pipefail
 
 usage() { sed -n '2,10s/^# \?//p' "$0" >&2; exit 2; }
 [ $# -ge 2 ] || usage
 mkdir -p "$2"
 dir=$(realpath "$2")
-gpus=${3:-0}
 PATH=/usr/sbin:/usr/bin:/sbin:/bin
 export SLURM_CONF=$dir/slurm.conf
 
 write_config() {
-    local resources=""
-    if [ "$gpus" -gt 0 ]; then
-        resources="Gres=gpu:$gpus"
-        # Slurm wants a device file for each GPU.
-        for n in $(seq 0 $((gpus - 1))); do mknod "$dir/gpu$n" c 1 3; done
-        echo "Name=gpu File=$dir/gpu[0-$((gpus - 1))]" >"$dir/gres.conf"
-    fi
+    for n in 0 1; do mknod "$dir/card$n" c 1 3; done # Slurm wants a device file for each GPU.
+    echo "NodeName=gpu[1-2] Name=gpu Type=a100 File=$dir/card[0-1]" >"$dir/gres.conf"
     cat >"$SLURM_CONF" <<CONFIG
 ClusterName=private
 SlurmctldHost=localhost
@@ -51,12 +45,19 @@ PreemptMode=REQUEUE
 ReturnToService=2
 KillWait=30
 SlurmdTimeout=20
-NodeName=DEFAULT CPUs=2 RealMemory=8000 $resources
-NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001
-NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002
-PartitionName=main Nodes=ALL Default=YES PriorityTier=1
-PartitionName=polite Nodes=ALL PriorityTier=1 GraceTime=30
-PartitionName=urgent Nodes=ALL PriorityTier=2
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherParams=OverMemoryKill
+JobAcctGatherFrequency=2
+NodeName=DEFAULT CPUs=2 RealMemory=16000 NodeHostname=localhost NodeAddr=127.0.0.1
+NodeName=node1 Port=17001
+NodeName=node2 Port=17002
+NodeName=gpu1 Port=17003 Gres=gpu:a100:2
+NodeName=gpu2 Port=17004 Gres=gpu:a100:2
+PartitionName=main Nodes=node[1-2] Default=YES PriorityTier=1
+PartitionName=polite Nodes=node[1-2] PriorityTier=1 GraceTime=30
+PartitionName=lean Nodes=node[1-2] PriorityTier=1 DefMemPerCPU=256
+PartitionName=urgent Nodes=node[1-2] PriorityTier=2
+PartitionName=gpu Nodes=gpu[1-2] PriorityTier=1
 CONFIG
 }
 
@@ -90,9 +91,9 @@ start() {
         --pid-file="$dir/munged.pid" --log-file="$dir/munged.log" --seed-file="$dir/munge.seed" \
         2>/dev/null
     $enter slurmctld -c
-    for node in node1 node2; do "$dir/bin/slurmd" -N $node; done
+    for node in node1 node2 gpu1 gpu2; do "$dir/bin/slurmd" -N $node; done
     for _ in $(seq 150); do
-        if [ "$("$dir/bin/sinfo" -h -p main -t idle -o %D)" = 2 ]; then
+        if [ "$("$dir/bin/sinfo" -h -p main,gpu -t idle -o %D)" = 4 ]; then
             printf 'Slurm is up. To use it: export PATH=%q:$PATH\n' "$dir/bin"
             trap - EXIT
             return

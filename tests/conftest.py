@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 from helpers import QUICK, SHARED, train
 from hypothesis import settings
+from slurm_jobs import cluster, empty_the_queue
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 from torchvision.models import alexnet
 
@@ -69,6 +71,25 @@ def seeded_weights(tmp_path_factory):
                     weight.normal_(std=0.05)
             torch.save(network.state_dict(), folder / name)
     return {name: str(folder / name) for name in networks}
+
+
+@pytest.fixture(scope="session")
+def one_cluster():
+    with cluster() as folder:
+        yield folder
+
+
+@pytest.fixture
+def slurm(one_cluster, tmp_path, monkeypatch, clip):
+    monkeypatch.chdir(tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "PATH", f"{one_cluster}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
+        )
+        patch.setenv("OMP_NUM_THREADS", "1")  # As torchrun sets it: other threads round otherwise.
+        yield one_cluster
+        monkeypatch.undo()
+        empty_the_queue()
 
 
 @pytest.fixture

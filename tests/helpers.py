@@ -18,7 +18,7 @@ CAFEGAN = [sys.executable, "-m", "cafegan"]
 DINOV2 = "facebook/dinov2-small"
 
 # `tiny` with every part in place, but one ViT block and few channels.
-QUICK = (
+ON_REAL_CLIP = (
     *("--size", "tiny", "--batch-size", 4, "--device", "cpu", "--log-every", 1),
     *("--eval-every", 0, "--sample-every", 0, "--wandb.mode", "disabled"),
     *("--model.generator.adapter-blocks", 1, "--model.generator.prompt-blocks", 0),
@@ -28,6 +28,7 @@ QUICK = (
     *("--model.discriminator.project-to", 16, "--model.discriminator.channels", 8),
     *("--ema.calibration-samples", 16, "--ema.ramp", 0.5, "--loss.regulariser-weight", 0.1),
 )
+QUICK = (*ON_REAL_CLIP, "--model.clip.name", "toy", "--model.clip.pretrained", "random")
 
 
 def words(*arguments):

@@ -27,6 +27,12 @@ class Handler(BaseHTTPRequestHandler):
         server, url = self.server, urlsplit(self.path)
         path, fault = server.folder / unquote(url.path[1:]), next(server.faults, None)
         server.asked.append(self.path)
+        server.tokens.add(self.headers["Authorization"])
+        if fault == "limited":
+            self.send_response(429)
+            self.send_header("Retry-After", 70)
+            self.send_header("Content-Length", 0)
+            return self.end_headers()
         if fault == "busy" or not path.is_file():
             return self.send_error(503 if fault == "busy" else 404)
         data = path.read_bytes()
@@ -55,9 +61,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def http_server(folder, faults=(), ranges=True):
-    """`faults` gives each request's fate in turn: drop, stall, busy or None."""
+    """`faults` gives each request's fate in turn: drop, stall, busy, limited or None."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.faults, server.ranges, server.asked = folder, iter(faults), ranges, []
+        server.tokens = set()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -1,14 +1,16 @@
 """Real process groups, under DDP and DeepSpeed."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+from functools import cache
 
 import psutil
 import pytest
-from gradient_probe import BACKENDS, RECIPES, gradients
+from gradient_probe import RECIPES, gradients, ways
 from helpers import (
     QUICK,
     ROOT,
@@ -28,7 +30,7 @@ from benchmarks.pair import CPU
 from cafegan.ranks import Ranks
 from cafegan.runs.folder import RunFolder
 
-long = pytest.mark.long
+long, slow = pytest.mark.long, pytest.mark.slow
 TRAIN = ROOT / "train.py"
 DEEPSPEED = "--backend", "deepspeed"
 
@@ -46,19 +48,74 @@ def losses(run):
     return [row[key] for row in RunFolder(run).log.rows() for key in ("hinge/real", "loss/g")]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=long), 2, pytest.param(4, marks=long)])
+@pytest.mark.parametrize(
+    ("ranks", "backends"),
+    [
+        (1, ["ddp"]),
+        (2, ["ddp"]),
+        pytest.param(2, ["compiled", "zero1", "zero2"], marks=slow),
+        pytest.param(4, ["ddp"], marks=slow),
+        pytest.param(1, ["compiled", "zero1", "zero2"], marks=long),
+        pytest.param(4, ["compiled", "zero1", "zero2"], marks=long),
+    ],
+)
+def test_ranks_micro_batches_and_backends_give_the_same_gradients(tmp_path, ranks, backends):
+    if launched := (ranks, backends) != (1, ["ddp"]):
+        launch(*torchrun(ranks), ROOT / "tests/gradient_probe.py", tmp_path, *backends)
+    for way in ways(ranks, backends):
+        found = load_file(tmp_path / str(way)) if launched else gradients(Ranks(CPU), *way)
+        true = one_processs_gradients(*way[:2])
+        assert found.keys() == true.keys()
+        # One of the ResNet's ReLUs, rounded to its other side, moves G's gradient by some per cent.
+        limit = 0.1 if way[0] == "cafegan-plus" else 2e-3
+        for name, gradient in true.items():
+            assert (found[name] - gradient).norm() < limit * gradient.norm(), (way, name)
+
+
+@cache
+def one_processs_gradients(recipe, group):
+    return gradients(Ranks(CPU), recipe, group)
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_ranks_and_backends_give_one_processs_gradients(tmp_path, clip, ranks, recipe):
-    launch(*torchrun(ranks), ROOT / "tests/gradient_probe.py", tmp_path, recipe)
-    # One of the ResNet's ReLUs, rounded to its other side, moves G's gradient by a few per cent.
-    limit = 0.1 if recipe == "cafegan-plus" else 2e-3
-    for parts in (1, 2):
-        true = gradients(Ranks(CPU), recipe, "ddp", parts)
-        for backend in BACKENDS:
-            found = load_file(tmp_path / f"{backend}-{parts}")
-            assert found.keys() == true.keys()
-            for name, gradient in true.items():
-                assert (found[name] - gradient).norm() < limit * gradient.norm(), (backend, name)
+def test_another_group_gives_other_gradients(recipe):
+    small, large = (one_processs_gradients(recipe, group) for group in (2, 8))
+    assert max((small[name] - true).norm() / true.norm() for name, true in large.items()) > 0.2
+
+
+@pytest.mark.xdist_group("watched")
+class TestWatchedRanks:
+    """They are launched as by a user whose default Accelerate config is for DeepSpeed."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def watched(tmp_path_factory, shapes):
+        folder = tmp_path_factory.mktemp("watched")
+        script = ROOT / "tests/watched_ranks.py", folder, shapes
+        result = launch("env", "ACCELERATE_USE_DEEPSPEED=true", *torchrun(2), *script)
+        return folder, json.loads(result.stdout), result.stderr
+
+    def test_accelerates_deepspeed_is_ignored(self, watched):
+        assert "selects DEEPSPEED, which is ignored" in watched[2]
+
+    def test_a_step_waits_only_for_its_two_gradient_reductions(self, watched):
+        found = watched[1]
+        assert found["plain"] == found["graphed"] == ["all_reduce"] * 2
+        assert len(found["spanning"]) > 10
+
+    def test_ranks_replay_graphs_and_one_ranks_fault_refuses_them_for_all(self, watched):
+        folder, _, said = watched
+        assert said.count("Using CUDA graphs") == said.count("Not using CUDA graphs") == 1
+        assert final_bytes(folder / "graphed") == final_bytes(folder / "plain")
+        assert final_bytes(folder / "refused") == final_bytes(folder / "plain")
+
+    def test_ranks_that_do_not_average_are_stopped_before_the_first_step(self, watched):
+        assert "do not average their gradients" in watched[1]["apart"]
+        assert logged_steps(watched[0] / "apart") == []
+
+    def test_weights_that_differ_are_not_saved(self, watched):
+        assert "Rank 1's G differs from rank 0's at step 4" in watched[1]["drifted"]
+        assert final_bytes(watched[0] / "drifted")[0] == 2
 
 
 @pytest.mark.parametrize(

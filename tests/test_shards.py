@@ -1,5 +1,6 @@
 """Other tools' shards, here and on servers."""
 
+import errno
 import gzip
 import io
 import json
@@ -12,6 +13,7 @@ import tarfile
 import threading
 from itertools import cycle, repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -345,6 +347,43 @@ def test_the_cache_serves_its_copies_and_replaces_only_idle_ones(shapes, small_c
         server.faults = repeat("busy")
         with pytest.raises(CafeganError, match=r"train-000000\.tar after 7 tries \(status 503"):
             index.image(0)
+
+
+def test_the_hub_alone_gets_the_token_and_is_asked_for_whole_shards(shapes, tmp_path, monkeypatch):
+    monkeypatch.setenv("CAFEGAN_SHARD_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_TOKEN", "hf_own")
+    with http_server(shapes) as hub, http_server(shapes) as other:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        index = index_of(hub.url)
+        hub.asked.clear()
+        assert all(index.image(n) == index_of(shapes).image(n) for n in range(len(index)))
+        index_of(other.url)
+    assert len(hub.asked) == len(index.split.shards)
+    assert (hub.tokens, other.tokens) == ({"Bearer hf_own"}, {None})
+
+
+def test_a_server_that_asks_for_patience_gets_it_up_to_a_limit(shapes, monkeypatch):
+    monkeypatch.setattr(streams, "time", SimpleNamespace(sleep=(waits := []).append))
+    monkeypatch.setattr(remote, "_strict_servers", set())
+    with http_server(shapes, ["limited"] * 8) as server:
+        assert not remote.counts_requests(server.url)
+        assert streams.stamp_of(f"{server.url}/dataset.json").size > 0
+        assert (waits, remote.counts_requests(server.url)) == ([70] * 8, True)
+        server.faults = repeat("limited")
+        with pytest.raises(CafeganError, match="status 429"):
+            streams.stamp_of(f"{server.url}/dataset.json")
+
+
+def test_a_full_quota_ends_caching_and_is_said_once(shapes, tmp_path, monkeypatch, capsys):
+    def full(*_):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    monkeypatch.setenv("CAFEGAN_SHARD_CACHE", str(tmp_path))
+    monkeypatch.setattr(shard_cache, "sync", full)
+    with http_server(shapes, ranges=False) as server:
+        index = index_of(server.url)
+        assert [index.image(n) for n in (0, 1)] == [index_of(shapes).image(n) for n in (0, 1)]
+    assert capsys.readouterr().err.count("Disk quota exceeded. Set CAFEGAN_SHARD_CACHE") == 1
 
 
 @pytest.mark.long

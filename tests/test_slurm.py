@@ -2,14 +2,11 @@
 
 import csv
 import json
-import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -23,86 +20,17 @@ from helpers import (
     final_bytes,
     logged_steps,
     refusal,
-    torchrun,
     wait_until,
     words,
 )
+from slurm_jobs import ENDLESS, Job, on_slurm, preempt, shell
 
 from cafegan.cluster.status import status_of
 from cafegan.cluster.sweep.folder import Sweep
 from cafegan.runs.folder import RunFolder
 
 long = pytest.mark.long
-ENDLESS = "--steps", 10**6
-
-
-def shell(*arguments, **options):
-    return subprocess.run(
-        words(*arguments), check=True, capture_output=True, text=True, **options
-    ).stdout
-
-
-@contextmanager
-def cluster(gpus=0):
-    has_slurm = shutil.which("slurmctld", path="/usr/sbin:/sbin") and os.geteuid() == 0
-    if not has_slurm:
-        assert not os.environ.get("CI"), "CI must test on a real Slurm"
-        pytest.skip("needs root and Slurm: apt-get install slurmctld slurmd slurm-client munge")
-    # A socket's path is limited to about 100 characters, and pytest's folders are longer.
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
-        shell(ROOT / "slurm/local-cluster.sh", "start", folder, gpus)
-        patch.setenv("PATH", f"{folder}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}")
-        patch.setenv("OMP_NUM_THREADS", "1")  # As torchrun sets it: other threads round otherwise.
-        try:
-            yield Path(folder)
-        finally:
-            shell(ROOT / "slurm/local-cluster.sh", "stop", folder)
-
-
-@pytest.fixture
-def slurm(tmp_path, monkeypatch, clip):
-    monkeypatch.chdir(tmp_path)
-    with cluster() as folder:
-        yield folder
-
-
-class Job:
-    def __init__(self, run, shapes, *flags):
-        self.run, self.shapes = run, shapes
-        assert command("submit", "--nodes", 2, *QUICK, "--data", shapes, "--run", run, *flags) == 0
-        self.id = status_of(run).slurm_id
-
-    @property
-    def log(self):
-        path = Path(status_of(self.run).log)
-        return path.read_text() if path.exists() else ""
-
-    def rank(self, number):
-        pid = re.findall(rf"Rank {number} of \d+: process (\d+)", self.log)[-1]
-        return psutil.Process(int(pid))
-
-    def reach(self, step):
-        wait_until(lambda: max(logged_steps(self.run), default=0) >= step, every=0.2)
-
-    def wait_for(self, state):
-        wait_until(lambda: status_of(self.run).state == state, every=0.5, seconds=400)
-
-    def cancel_once_it_trains_again(self):
-        wait_until(lambda: self.log.count("Training cafegan") == 2, every=0.5, seconds=400)
-        self.reach(int(re.findall(r"steps (\d+) to", self.log)[-1]) + 3)
-        shell("scancel", self.id)
-        self.wait_for("cancelled")
-
-    def assert_same_as_undisturbed(self, tmp_path):
-        step = final_bytes(self.run)[0]
-        assert every_line_once(self.run, step)
-        flags = *QUICK, "--data", self.shapes, "--run", tmp_path / "calm", "--steps", step
-        shell(*torchrun(2), ROOT / "train.py", *flags)
-        assert final_bytes(self.run) == final_bytes(tmp_path / "calm")
-
-    def assert_no_step_was_repeated(self):
-        stopped = re.findall(r"Stopped and saved at step (\d+)", self.log)
-        assert re.findall(r"steps (\d+) to", self.log) == ["0", stopped[0]]
+pytestmark = on_slurm
 
 
 @pytest.mark.parametrize("partition", ["main", pytest.param("polite", marks=long)])
@@ -111,7 +39,7 @@ def test_preemption_repeats_no_step_and_scancel_saves(slurm, tmp_path, shapes, c
     job = Job(run, shapes, *ENDLESS, "--partition", partition, "--workers", 1)
     assert f"scancel {job.id}" in refusal(capsys, "submit", "--run", run)
     job.reach(5)
-    shell("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 2")
+    preempt()
     job.cancel_once_it_trains_again()
     job.assert_no_step_was_repeated()
     assert status_of(run).restarts == 1
@@ -194,14 +122,14 @@ def test_the_sbatch_templates_finish(slurm, tmp_path, shapes, template, ranks):
 
 
 @long
-def test_each_of_four_tasks_gets_its_own_gpu(tmp_path, shapes, capsys):
-    with cluster(gpus=2):
-        assert command("submit", "--nodes", 2, "--dry-run") == 0
-        assert "--gpus-per-node=2" in capsys.readouterr().out
-        # The GPUs are make-believe, so the ranks compute on the CPU.
-        job = Job(tmp_path / "run", shapes, "--gpus-per-node", 2, "--steps", 4, "--wait")
-        given = re.findall(r"Rank \d of 4: process \d+ on (node\d), GPU (\d)", job.log)
-    assert sorted(given) == [(node, gpu) for node in ("node1", "node2") for gpu in "01"]
+def test_each_of_four_tasks_gets_its_own_gpu(slurm, tmp_path, shapes, capsys):
+    assert command("submit", "--nodes", 2, "--partition", "gpu", "--dry-run") == 0
+    assert "--gpus-per-node=2" in capsys.readouterr().out
+    # The GPUs are make-believe, so the ranks compute on the CPU.
+    flags = "--partition", "gpu", "--gpus-per-node", 2, "--steps", 4, "--wait"
+    job = Job(tmp_path / "run", shapes, *flags)
+    given = re.findall(r"Rank \d of 4: process \d+ on (gpu\d), GPU (\d)", job.log)
+    assert sorted(given) == [(node, gpu) for node in ("gpu1", "gpu2") for gpu in "01"]
     assert every_line_once(job.run, 4)
 
 
@@ -251,7 +179,7 @@ def test_a_preempted_scoring_job_starts_over(slurm, trained, shapes, tmp_path):
     flags += "--samples", 300, "--save-pictures", "pictures", "--partition", "polite"
     assert command("submit", *flags) == 0
     wait_until(lambda: list(tmp_path.glob(".pictures*/*.png")), every=0.2)
-    shell("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep 2")
+    preempt()
     wait_until((tmp_path / "evaluations/jobs/001/result.json").exists, every=1)
     assert (tmp_path / "evaluations/jobs/001/job.log").read_text().count("Rank 0 of 1") == 2
     assert len(list(tmp_path.glob("pictures/*.png"))) == 300

@@ -2,18 +2,14 @@
 
 import pytest
 import torch
-from cafegan.training.acceleration import compile_step, forgive_compilers, should_compile
-from functorch.compile import nop
-from torch._dynamo.backends.common import aot_autograd
 
 from benchmarks.counts import count
 from benchmarks.pair import Pair, configure, relative_errors
 from benchmarks.textbook import open_clip_model
 from cafegan.config.resolve import preset_names
 from cafegan.config.schema import ClipConfig, EmaConfig
-from cafegan.data.loader import Batch
 from cafegan.models.calibration import calibrate
-from cafegan.models.clip import Clip
+from cafegan.models.clip import Clip, VisionTower
 from cafegan.training.average import decay
 
 # Every loss is on, D hardly moves, and the last block is no doubling, as at the paper's size.
@@ -41,7 +37,7 @@ def gradient_errors(both):
 
 @pytest.mark.parametrize("recipe", preset_names("recipe"))
 def test_each_gradient_is_the_textbooks_in_float64(recipe):
-    both = pair(recipe)
+    both = pair(recipe, batch_norm_group=2)
     both.to_float64()
     assert {name: e for name, e in gradient_errors(both).items() if not e < 1e-4} == {}
 
@@ -106,21 +102,6 @@ def test_orthogonalised_gradients_do_not_depend_on_the_loss_scale():
     torch.testing.assert_close(gradients(256)[kernel], gradients(1)[kernel])
 
 
-@pytest.mark.parametrize("recipe", ["cafegan", "cafegan-plus", "dfgan-plus"])
-def test_the_compiled_step_has_no_graph_break_and_the_same_gradients(recipe):
-    torch.compiler.reset()
-    small = {"model.generator.channels": [8, 8], "model.generator.resolutions": [16, 32]}
-    compiled = pair(recipe, **small)
-    compile_step(compiled.product, backend="aot_eager")
-    with torch._dynamo.error_on_graph_break(True):
-        gradients = compiled.product_gradients()
-    with torch.compiler.set_stance("fail_on_recompile"):
-        compiled.product(Batch(*(part.flip(0) for part in compiled.batch)))
-    assert (
-        max(relative_errors(gradients, pair(recipe, **small).product_gradients()).values()) < 1e-3
-    )
-
-
 @pytest.mark.parametrize("recipe", ["galip", "cafegan", "cafegan-plus", "dfgan", "dfgan-plus"])
 def test_the_step_reads_no_value_back_and_has_far_fewer_operators(recipe):
     both = pair(recipe)
@@ -129,30 +110,6 @@ def test_the_step_reads_no_value_back_and_has_far_fewer_operators(recipe):
     assert 0 < ours.operators < 0.7 * theirs.operators
     with pytest.raises(RuntimeError, match="_local_scalar_dense"):
         count(lambda: product(both.batch)["loss/d"].item())
-
-
-def test_only_a_long_run_on_cuda_compiles_unasked():
-    cuda, cpu = torch.device("cuda"), torch.device("cpu")
-    assert should_compile(None, cuda, 10_000)
-    assert not should_compile(None, cuda, 9_999)
-    assert not should_compile(None, cpu, 10**6)
-    assert not should_compile(False, cuda, 10**6)
-    assert should_compile(True, cpu, 1)
-
-
-def test_a_backward_pass_that_will_not_compile_runs_as_it_is():
-    def refuse(*_):
-        raise RuntimeError("no kernel")
-
-    backend = aot_autograd(fw_compiler=nop, bw_compiler=refuse)
-    x = torch.zeros(3, requires_grad=True)
-    with (
-        torch._dynamo.config.patch(suppress_errors=False),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=False),
-    ):
-        forgive_compilers()
-        torch.compile(lambda x: x.sin().sum(), backend=backend)(x).backward()
-    assert x.grad.tolist() == [1, 1, 1]
 
 
 @torch.no_grad()
@@ -171,6 +128,17 @@ def test_our_towers_are_open_clips():
     torch.testing.assert_close(
         embedding, theirs.encode_image((unit - mean) / std), atol=1e-4, rtol=0
     )
+
+
+def test_clips_weights_bring_their_own_colour_statistics():
+    def white(pretrained, preprocessing):
+        config = ClipConfig(name="ViT-L-14", pretrained=pretrained, preprocessing=preprocessing)
+        return VisionTower(toy.weights, toy.layout, config).colours.weight.sum(dim=0).tolist()
+
+    toy = Clip(ClipConfig(name="toy", pretrained="random"))
+    assert white("laion2b_s32b_b82k", "clip") == [1, 1, 1]
+    assert white("laion2b_s32b_b82k", "openai") == white("datacomp_xl_s13b_b90k", "clip")
+    assert white("datacomp_xl_s13b_b90k", "clip") == pytest.approx([1.9303, 2.0749, 2.1459], 1e-4)
 
 
 @torch.no_grad()

@@ -9,6 +9,8 @@ import sys
 import psutil
 import pytest
 from helpers import (
+    CAFEGAN,
+    ON_REAL_CLIP,
     QUICK,
     ROOT,
     command,
@@ -17,15 +19,18 @@ from helpers import (
     logged_steps,
     refusal,
     wait_until,
+    words,
 )
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cafegan.cluster import slurm
+from cafegan.cluster.environment import replaced
 from cafegan.cluster.record import JobRecord
 from cafegan.cluster.request import Request
 from cafegan.cluster.script import shell_lines
 from cafegan.cluster.status import status_of
+from cafegan.cluster.task import keep_own_compile_cache
 from cafegan.runs.folder import RunFolder
 
 
@@ -47,6 +52,9 @@ def no_slurm(monkeypatch, tmp_path):
         (["--gpus-per-node", 2, "--tasks-per-node", 1], "each rank needs one GPU"),
         (["--sbatch", "output=x"], "is set by `submit`"),
         (["--job-name", "a\n#SBATCH --x"], "line breaks"),
+        (["--sbatch", "gpus-per-task=2"], "must be 1"),
+        (["--wrap", "a 'b"], "--wrap cannot be"),
+        (["--setup", "if true", "--dry-run"], "not whole, valid shell"),
         (["--env", "A B=1"], "--env cannot be"),
         (["--seed", 3, "evaluate", "model"], "--seed stands before `evaluate`"),
         (["--local", "--data", "absent"], "does not exist"),
@@ -69,10 +77,46 @@ def test_flags_add_to_a_labs_file_and_a_dry_run_writes_nothing(capsys, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["bin"]
 
 
+def test_a_dry_run_without_slurm_keeps_its_gpus_and_says_how_they_share_the_batch(capsys):
+    def said(*flags):
+        assert command("submit", "--dry-run", "--nodes", 2, "--data", "birds", *flags) == 0
+        return "".join(capsys.readouterr())
+
+    assert "--gpus-per-node=1" in said() and "guesses 1 GPU" in said()
+    assert "would not help" not in said("--gpus-per-node", 4)
+    assert "gets 4 of the batch's 64 samples. More GPUs would not" in said("--gpus-per-node", 8)
+    assert "wait for one another" in said("--gpus-per-node", 16)
+
+
+def test_a_variable_that_a_cluster_file_misspells_is_named(tmp_path, capsys):
+    (tmp_path / "lab.yaml").write_text("env:\n  HF_HOME: $SCRACTH/hub\n")
+    assert "$SCRACTH, which is not set" in refusal(capsys, "submit", "--cluster", "lab.yaml")
+
+
+def test_the_checks_look_for_weights_where_the_job_will(tmp_path, shapes):
+    (tmp_path / "lab.yaml").write_text("env:\n  HF_HUB_CACHE: $PWD/empty\n")
+    call = words(*CAFEGAN, "submit", "--local", "--cluster", "lab.yaml", *ON_REAL_CLIP)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "PWD": str(tmp_path)}
+    result = subprocess.run([*call, "--data", shapes], env=offline, capture_output=True, text=True)
+    assert (result.returncode, "Could not download the weights" in result.stderr) == (2, True)
+    assert not list(tmp_path.rglob("job.json"))
+
+
+def test_each_rank_has_a_compile_cache_of_its_own(tmp_path):
+    def caches(rank):
+        with replaced({"RANK": rank, "TRITON_CACHE_DIR": "/shared/triton"}):
+            keep_own_compile_cache(tmp_path)
+            return {os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"]}
+
+    assert len(caches("0") | caches("1")) == 4
+    assert caches("1") == caches("1")
+
+
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")) | st.just("'\"$(id)`id` %j"))
 def test_any_text_reaches_the_job_as_itself(text):
-    show = ["/bin/sh", "-c", 'printf "%s%s" "$VALUE" "$1"', "sh", text]
-    lines = shell_lines(Request(env={"VALUE": text}), show, ROOT)
+    echo = "import os, sys; os.write(1, os.fsencode(os.environ['VALUE'] + sys.argv[1]))"
+    request = Request.gather(None, {"env": {"VALUE": text}})
+    lines = shell_lines(request, ["-S", "-c", echo, text], ROOT)
     output = subprocess.run(["/bin/bash", "-c", "\n".join(lines)], capture_output=True).stdout
     assert output.decode() == text * 2
 
@@ -87,7 +131,8 @@ def test_times_are_read_as_sbatch_reads_them(text, minutes):
 
 def test_gpus_are_counted_in_slurms_spellings():
     spellings = ["(null)", "gpu:8", "gpu:a100:4(S:0-1),nvme:1", "gpu:v100:2,gpu:p100:1"]
-    assert list(map(slurm.count_gpus, spellings)) == [0, 8, 4, 3]
+    spellings += ["gpu", "gpu:a100", "gpu:h100:4(S:0,1)", "gpumem:9"]
+    assert list(map(slurm.count_gpus, spellings)) == [0, 8, 4, 3, 1, 1, 4, 0]
 
 
 def test_status_and_a_dry_run_import_no_torch(trained):

@@ -8,6 +8,7 @@ import subprocess
 import zlib
 
 from helpers import CAFEGAN, QUICK, every_line_once, train, words
+from servers import http_server
 from wandb.proto.wandb_internal_pb2 import Record
 
 from cafegan.runs.folder import RunFolder
@@ -53,7 +54,9 @@ def test_with_no_key_one_offline_run_spans_a_resume(tmp_path, shapes):
     run = tmp_path / "run"
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}"
-        assert "wandb sync" in start(run, shapes, "--steps", 2, WANDB_BASE_URL=url)
+        with http_server(shapes) as data:
+            private = f"{data.url}/?token=s3cret"
+            assert "wandb sync" in start(run, private, "--steps", 2, WANDB_BASE_URL=url)
         looks = "--sample-every", 4, "--eval-every", 4, "--eval-samples", 2
         start(run, shapes, "--steps", 4, *looks, WANDB_BASE_URL=url)
         server.setblocking(False)
@@ -65,6 +68,9 @@ def test_with_no_key_one_offline_run_spans_a_resume(tmp_path, shapes):
 
     logged = [r for path in sorted(run.glob("wandb/offline-run-*/*.wandb")) for r in records(path)]
     assert [r.run.run_id for r in logged if r.HasField("run")] == [RunFolder(run).state()["id"]] * 2
+    assert [r.run.resume for r in logged if r.HasField("run")] == [True] * 2
+    files = [path for path in run.glob("wandb/**/*") if path.is_file()]
+    assert not [path for path in files if b"s3cret" in path.read_bytes()]
     history = [values(r.history.item) for r in logged if r.HasField("history")]
     ours = RunFolder(run).log.rows()
     for key in ("loss/d", "samples_per_second", "time/step", "fid-galip"):

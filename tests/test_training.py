@@ -9,6 +9,7 @@ import torch
 import yaml
 from helpers import (
     CAFEGAN,
+    ON_REAL_CLIP,
     QUICK,
     command,
     copy_of,
@@ -22,6 +23,7 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
+from cafegan.config.migrate import migrated
 from cafegan.runs.checkpoints import Checkpoint, best, checkpoint_name, expendable
 from cafegan.runs.folder import RunFolder
 from cafegan.training import losses, machine
@@ -101,10 +103,37 @@ def test_a_fork_has_its_parents_state_and_its_own_settings(trained, tmp_path, ca
     assert "keeps the model" in refusal(capsys, *fork, tmp_path / "c", "--model.crop-size", 32)
 
 
-def test_a_batch_that_does_not_fit_is_split(shapes, tmp_path, monkeypatch):
+def test_a_batch_that_does_not_fit_is_split_and_trains_the_same_model(
+    shapes, tmp_path, monkeypatch
+):
+    flags = *QUICK, "--steps", 1, "--batch-size", 8, "--batch-norm-group", 2
+    roomy = train(tmp_path / "roomy", shapes, *flags)
     monkeypatch.setattr(machine, "memory_bytes", lambda device: 1)
-    run = train(tmp_path / "run", shapes, *QUICK, "--steps", 1)
-    assert run.checkpoints()[-1].config.micro_batches == 4
+    tight = train(tmp_path / "tight", shapes, *flags)
+    assert [run.checkpoints()[-1].config.micro_batches for run in (roomy, tight)] == [1, 4]
+    for loss in ("loss/d", "loss/g"):
+        assert tight.log.rows()[0][loss] == pytest.approx(roomy.log.rows()[0][loss], abs=1e-4)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_run_of_version_1_keeps_the_groups_that_it_had(shapes, tmp_path, micro_batches):
+    flags = *QUICK, "--batch-size", 16, "--micro-batches", micro_batches
+    flags += "--batch-norm-group", 16 // micro_batches
+    run, calm = (train(tmp_path / f"{n}", shapes, *flags, "--steps", n) for n in (1, 2))
+    manifest_file = run.checkpoints()[-1].path / "checkpoint.json"
+    manifest = json.loads(manifest_file.read_text()) | {"version": 1}
+    del manifest["config"]["batch_norm_group"], manifest["config"]["cuda_graph"]
+    manifest_file.write_text(json.dumps(manifest))
+    run.config_file.write_text(yaml.safe_dump(manifest["config"]))
+    assert command("train", "--run", run.path, "--steps", 2) == 0
+    assert final_bytes(run.path) == final_bytes(calm.path)
+
+
+def test_a_run_of_version_1_keeps_the_colour_statistics_that_it_had():
+    clip = {"name": "ViT-L-14", "pretrained": "laion2b_s32b_b82k", "preprocessing": "clip"}
+    stored = {"batch_size": 8} | {f"model.clip.{name}": value for name, value in clip.items()}
+    assert migrated(stored)["model.clip.preprocessing"] == "openai"
+    assert migrated(stored | {"batch_norm_group": 4})["model.clip.preprocessing"] == "clip"
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
@@ -156,6 +185,7 @@ def test_a_checkpoint_from_a_later_release_is_left_alone(trained, tmp_path, caps
         (["--recipe", "galip"], "--recipe is cafegan, not galip"),
         (["--model.discriminator.channels", 4], "--model.discriminator.channels is 8, not 4"),
         (["--seed", 5], "--seed is 0, not 5"),
+        (["--batch-norm-group", 2], "--batch-norm-group is 4, not 2"),
         (["--steps", 2], "Give --steps 6 or more"),
         (["--data", "no such folder"], "does not exist"),
         (["--batch-size", 64], "larger than the dataset"),
@@ -189,7 +219,7 @@ def test_a_folder_with_the_users_own_config_is_not_taken(shapes, tmp_path, capsy
 
 def test_weights_that_cannot_be_downloaded_are_named(shapes, tmp_path):
     offline = os.environ | {"HF_HUB_CACHE": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
-    call = words(*CAFEGAN, "train", *QUICK, "--data", shapes, "--run", tmp_path / "run")
+    call = words(*CAFEGAN, "train", *ON_REAL_CLIP, "--data", shapes, "--run", tmp_path / "run")
     result = subprocess.run(call, env=offline, capture_output=True, text=True)
     assert result.returncode == 2
     assert "Traceback" not in result.stderr
@@ -198,8 +228,10 @@ def test_weights_that_cannot_be_downloaded_are_named(shapes, tmp_path):
 
 def test_a_run_with_no_compiler_says_so_once_and_goes_on(tmp_path, shapes):
     flags = "--run", tmp_path / "run", "--data", shapes, *QUICK, "--steps", 2, "--compile"
+    flags += "--model.generator.channels", 16, 8, 32
     broken = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     process = spawn(*CAFEGAN, "train", *flags, log=tmp_path / "log", env=os.environ | broken)
     assert process.wait() == 0
-    assert (tmp_path / "log").read_text().count("torch.compile does not work here") == 1
+    assert (tmp_path / "log").read_text().count("Not using compiled kernels, which failed") == 1
+    assert "compiler" in (tmp_path / "log").read_text().partition("which failed")[2]
     assert logged_steps(tmp_path / "run") == [1, 2]

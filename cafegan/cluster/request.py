@@ -47,7 +47,7 @@ class Request(Section):
     nodes: PositiveInt = 1
     """Nodes to train on."""
     gpus_per_node: NonNegativeInt | None = None
-    """GPUs on each node, as 4 or a100:4, with one rank for each. The default is all of them."""
+    """GPUs on each node, as 4 or a100:4, with a rank for each. The default is all of them."""
     gpu_type: Text | None = None
     """Their kind, as Slurm names it."""
     tasks_per_node: PositiveInt | None = None
@@ -65,7 +65,7 @@ class Request(Section):
     time: Minutes | None = None
     """Time limit, after which the job requeues. The default is a day, or the partition's limit."""
     mem: Text | None = None
-    """Memory on each node, such as 64G. The default is the site's, or 12G a rank if that is more."""
+    """Memory on each node, such as 64G. The default is the site's, and at least 12G a rank."""
     job_name: Text | None = None
     """The job's name. The default is the run's."""
     warning_seconds: PositiveInt = 120
@@ -75,7 +75,7 @@ class Request(Section):
     sbatch: dict[OptionName, Text | None] = {}  # noqa: RUF012
     """Any other sbatch option, as NAME=VALUE or NAME."""
     env: dict[VariableName, str] = {}  # noqa: RUF012
-    """Variables for every rank, as NAME=VALUE. In a cluster file, `$OTHER` is filled in."""
+    """Variables for every rank, as NAME=VALUE. In a file, `$OTHER` is filled in."""
     setup: Lines = []  # noqa: RUF012
     """Shell lines that the job runs first, such as `module load cuda`."""
     srun: dict[OptionName, Text | None] = {}  # noqa: RUF012

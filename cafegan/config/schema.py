@@ -33,7 +33,7 @@ class Section(BaseModel):
 
 class ClipConfig(Section):
     name: str = "ViT-B-32-quickgelu"
-    """An open_clip ViT."""
+    """An open_clip ViT, or `toy`: a very small one for tests, whose weights must be `random`."""
     pretrained: str = "openai"
     """Its open_clip weights. With `random` a model downloads nothing, and serves only timing."""
     image_size: PositiveInt = 224

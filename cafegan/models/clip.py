@@ -18,6 +18,13 @@ from cafegan.pretrained import download, read_weights
 
 RANDOM = "random"
 CAPTIONS_AT_ONCE = 128
+# For tests of everything but the model. It has only random weights.
+TOY = "toy"
+TOY_LAYOUT = {
+    "embed_dim": 32,
+    "vision_cfg": {"image_size": 64, "layers": 3, "width": 32, "head_width": 16, "patch_size": 32},
+    "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
+}
 
 
 class Clip:
@@ -170,7 +177,7 @@ def too_long(captions: Sequence[str], name: str = ClipConfig().name) -> list[boo
 
 @cache
 def _tokenizer(name: str) -> Callable[[list[str]], Tensor]:
-    return open_clip.get_tokenizer(name)
+    return _tokenizer(ClipConfig().name) if name == TOY else open_clip.get_tokenizer(name)
 
 
 def _ends(tokens: Tensor) -> Tensor:
@@ -212,6 +219,8 @@ def _colour_statistics(config: ClipConfig) -> list[Sequence[float]]:
 
 
 def _layout(name: str) -> dict[str, Any]:
+    if name == TOY:
+        return TOY_LAYOUT
     # Later families change the block itself, and would load without error but compute wrongly.
     plain = [
         f"ViT-{shape}{activation}"
