@@ -8,16 +8,28 @@ else
 EXTRAS := dev,parquet,s3,detector
 endif
 
-.PHONY: demo test test-long lint bench gpu-check install
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 8
+CORE := equations fast_paths golden kernels plus ranks recipes step training use
+
+.PHONY: demo test test-slow test-long test-oldest lint bench gpu-check install
 
 demo: install
 	@$(BIN)/cafegan demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-slow: .venv/.dev
+	$(PYTEST) -m "slow and not long"
 
 test-long: .venv/.dev
 	$(BIN)/pytest -m ""
+
+# The core, on the oldest torch that setup.cfg admits.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable '.[dev]' 'torch==2.6.*' 'torchvision==0.21.*'
+	$(PYTEST:$(BIN)/%=.venv-oldest/bin/%) $(CORE:%=tests/test_%.py)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import torch.multiprocessing
 from benchmarks.figures import Figure, Figures, ratio, seconds
 from benchmarks.pair import Pair, configure
 from cafegan.allocator import keep_freed_memory
+from cafegan.config.schema import Config
 from cafegan.data.loader import Batch
 from cafegan.ranks import Ranks
 from cafegan.training.step import Step
@@ -38,7 +39,14 @@ def _rank(rank: int, port: int, size: str, batch_size: int, rounds: int, results
     torch.set_num_threads(1)
     keep_freed_memory()
     ranks = Ranks.join("cpu", timedelta(hours=1))
-    pair = Pair(configure("cafegan", size, batch_size))
+    pair = Pair(
+        configure(
+            "cafegan",
+            size,
+            batch_size,
+            batch_norm_group=Config.model_fields["batch_norm_group"].default,
+        )
+    )
     shared, half = Step(pair.networks(), pair.config, ranks), pair.batch.split(RANKS)[rank]
 
     def together(batch: Batch) -> float:

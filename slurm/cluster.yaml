@@ -9,6 +9,8 @@ sbatch:
   exclusive:
 env:
   NCCL_SOCKET_IFNAME: ib0
-  GLOO_SOCKET_IFNAME: ib0 # Needed where a node's own name resolves to 127.0.1.1, or not at all.
+  # CAFEGAN_CACHE: $SCRATCH/cafegan
+  # HF_HOME: $SCRATCH/huggingface
 setup:
   - module load cuda
+# wrap: apptainer exec --nv /shared/images/cafegan.sif

@@ -18,6 +18,7 @@ PATH=/usr/sbin:/usr/bin:/sbin:/bin
 export SLURM_CONF=$dir/slurm.conf
 
 write_config() {
+    local node="CPUs=2 RealMemory=32000 NodeHostname=localhost NodeAddr=127.0.0.1"
     for n in 0 1; do mknod "$dir/card$n" c 1 3; done # Slurm wants a device file for each GPU.
     echo "NodeName=gpu[1-2] Name=gpu Type=a100 File=$dir/card[0-1]" >"$dir/gres.conf"
     cat >"$SLURM_CONF" <<CONFIG
@@ -36,7 +37,8 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=16000
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 GresTypes=gpu
@@ -48,11 +50,10 @@ SlurmdTimeout=20
 JobAcctGatherType=jobacct_gather/linux
 JobAcctGatherParams=OverMemoryKill
 JobAcctGatherFrequency=2
-NodeName=DEFAULT CPUs=2 RealMemory=16000 NodeHostname=localhost NodeAddr=127.0.0.1
-NodeName=node1 Port=17001
-NodeName=node2 Port=17002
-NodeName=gpu1 Port=17003 Gres=gpu:a100:2
-NodeName=gpu2 Port=17004 Gres=gpu:a100:2
+NodeName=node1 Port=17001 $node
+NodeName=node2 Port=17002 $node
+NodeName=gpu1 Port=17003 $node Gres=gpu:a100:2
+NodeName=gpu2 Port=17004 $node Gres=gpu:a100:2
 PartitionName=main Nodes=node[1-2] Default=YES PriorityTier=1
 PartitionName=polite Nodes=node[1-2] PriorityTier=1 GraceTime=30
 PartitionName=lean Nodes=node[1-2] PriorityTier=1 DefMemPerCPU=256

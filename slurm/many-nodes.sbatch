@@ -4,6 +4,8 @@
 #SBATCH --job-name=cafegan
 #SBATCH --nodes=2
 #SBATCH --time=24:00:00
+# Allow 12G for each task.
+#SBATCH --mem=12G
 # One task for each GPU. For four on each node, set 4 here and enable the two lines below it.
 #SBATCH --ntasks-per-node=1
 ##SBATCH --gpus-per-node=4
@@ -15,7 +17,7 @@
 
 # module load cuda
 # source .venv/bin/activate
-# export NCCL_SOCKET_IFNAME=ib0 GLOO_SOCKET_IFNAME=ib0
+# export NCCL_SOCKET_IFNAME=ib0
 
 # `exec` lets the signal reach the supervisor, which calls srun itself.
 exec cafegan supervise "$@"

@@ -4,6 +4,8 @@
 #SBATCH --job-name=cafegan
 #SBATCH --nodes=1
 #SBATCH --time=24:00:00
+# Allow 12G for each task.
+#SBATCH --mem=12G
 # One task for each GPU. For four GPUs, set 4 here and enable the two lines below it.
 #SBATCH --ntasks-per-node=1
 ##SBATCH --gpus-per-node=4

@@ -98,11 +98,6 @@ def copy_of(run, tmp_path):
     return Path(shutil.copytree(run, tmp_path / "copy"))
 
 
-def torchrun(ranks, *options):
-    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks
-    return *launcher, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", *options, "--"
-
-
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 

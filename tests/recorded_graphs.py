@@ -11,6 +11,10 @@ class _Tape(TorchDispatchMode):
         super().__init__()
         self.calls = []
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         if operator is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")

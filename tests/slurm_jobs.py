@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from forks import run_forked
 from helpers import (
     QUICK,
     ROOT,
@@ -17,7 +18,6 @@ from helpers import (
     every_line_once,
     final_bytes,
     logged_steps,
-    torchrun,
     wait_until,
     words,
 )
@@ -96,7 +96,7 @@ class Job:
         step = final_bytes(self.run)[0]
         assert every_line_once(self.run, step)
         flags = *QUICK, "--data", self.shapes, "--run", tmp_path / "calm", "--steps", step
-        shell(*torchrun(2), ROOT / "train.py", *flags)
+        run_forked(ROOT / "train.py", *flags, ranks=2)
         assert final_bytes(self.run) == final_bytes(tmp_path / "calm")
 
     def assert_no_step_was_repeated(self):

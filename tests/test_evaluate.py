@@ -1,14 +1,14 @@
 """`cafegan evaluate`, as a user runs it."""
 
 import json
-import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import DINOV2, QUICK, command, copy_of, final_bytes, refusal, torchrun, train, words
+from forks import run_forked
+from helpers import DINOV2, QUICK, command, copy_of, final_bytes, refusal, train, words
 from PIL import Image, ImageFilter
 
 from cafegan.config.metrics import METRICS
@@ -23,7 +23,7 @@ from cafegan.models.pixels import to_bytes
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.scores import final_scores
 
-long = pytest.mark.long
+long, slow = pytest.mark.long, pytest.mark.slow
 ALL_BUT_OBJECTS = [name for name in METRICS if name != "object-fid"]
 # A pixel rounded to the next byte moves a score near 0, as diversity is here, by a large share.
 ROUNDING = {"rel": 1e-4, "abs": 1e-5}
@@ -62,6 +62,7 @@ def save_crops(data, out, side, change=lambda image: image, count=None):
     return out
 
 
+@slow
 def test_every_metric_says_how_it_was_made_and_ignores_batches_and_saving(
     model, shapes, weights, evaluate, tmp_path
 ):
@@ -84,7 +85,7 @@ def test_every_metric_says_how_it_was_made_and_ignores_batches_and_saving(
     assert saved == pytest.approx({name: first["metrics"][name] for name in rounded}, rel=1e-6)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=long), 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=long), pytest.param(3, marks=slow)])
 def test_ranks_share_an_uneven_count_and_give_the_same_scores(
     ranks, model, shapes, weights, evaluate, tmp_path
 ):
@@ -102,9 +103,8 @@ def test_ranks_share_an_uneven_count_and_give_the_same_scores(
         "--metrics",
         *metrics,
     )
-    call = words(*torchrun(ranks, "-m"), "cafegan", "evaluate", *flags, "--json")
-    fresh_cache = os.environ | {"CAFEGAN_CACHE": str(tmp_path)}
-    shared = subprocess.run(call, env=fresh_cache, check=True, stdout=subprocess.PIPE).stdout
+    call = "cafegan", "evaluate", *flags, "--json"
+    shared = run_forked(*call, ranks=ranks, CAFEGAN_CACHE=str(tmp_path)).stdout
     assert json.loads(shared)["metrics"] == pytest.approx(evaluate(*flags)["metrics"], **ROUNDING)
 
 

@@ -152,8 +152,8 @@ def test_a_wrong_or_failing_compiler_is_refused_and_the_graph_kept(
 def test_the_quickest_right_path_is_used(gpu, compiler, monkeypatch, capsys, seconds, best):
     compiler("eager")
     time_with(monkeypatch, iter(seconds))
-    in_use, _ = tried(both := pair(compile=True), capsys)
-    assert in_use == best
+    in_use, said = tried(both := pair(compile=True), capsys)
+    assert in_use == best, said
     assert isinstance(both.product.path, Graphed) == (GRAPHED in best)
     assert (
         max(relative_errors(both.product_gradients(), pair().product_gradients()).values()) < 1e-3

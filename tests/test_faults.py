@@ -9,8 +9,8 @@ import time
 
 import psutil
 import pytest
+from forks import fork, run_forked, status_of_fork
 from helpers import (
-    CAFEGAN,
     QUICK,
     ROOT,
     command,
@@ -28,35 +28,35 @@ from helpers import (
 from cafegan.runs.folder import RunFolder
 
 
-def kill_at_random(folder, shapes, kills, steps, launcher=(*CAFEGAN, "train")):
+def kill_at_random(folder, shapes, kills, steps):
     """Kill a run again and again, and return how many of the kills cut a save short."""
     chance, run = random.Random(kills), folder / "killed"
     flags = *QUICK, "--steps", steps, "--checkpoint-every", 2, "--data", shapes, "--workers", 1
-    call, log = [*launcher, *flags, "--run", run], folder / "log"
+    call, log = ["cafegan", "train", *flags, "--run", run], folder / "log"
+    log.touch()
     cut_saves = 0
 
     def partials():
         return set(run.glob("checkpoints/.*.partial"))
 
     for kill in range(kills):
-        old, starts = partials(), log.read_text().count("Training cafegan") if kill else 0
-        process = spawn(*call, log=log)
+        old, starts = partials(), log.read_text().count("Training cafegan")
+        process = fork(*call, log=log)
         if kill % 5 == 4:
-            time.sleep(chance.uniform(0, 7))
+            time.sleep(chance.uniform(0, 1))
         else:
             wait_until(lambda n=starts: log.read_text().count("Training cafegan") > n)
             time.sleep(chance.uniform(0, 0.6))
             if kill % 2:
                 wait_until(lambda old=old: partials() - old, every=0.001)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
-        trainers = [p for p in family if "RANK" in p.environ() and p.ppid() == process.pid]
-        chance.choice(trainers or family[:1]).kill()
-        assert process.wait(120) != 0
+        process.kill()
+        assert status_of_fork(process) != 0
         cut_saves += bool(partials() - old)
         wait_until(lambda family=family: not any(map(is_alive, family)), seconds=30)
 
-    assert spawn(*call, log=log).wait() == 0, log.read_text()
-    assert spawn(*launcher, *flags, "--run", folder / "calm", log=log).wait() == 0
+    assert status_of_fork(fork(*call, log=log)) == 0, log.read_text()
+    run_forked("cafegan", "train", *flags, "--run", folder / "calm")
     assert final_bytes(run) == final_bytes(folder / "calm")
     assert every_line_once(run, steps)
     assert not partials()

@@ -15,6 +15,7 @@ import cafegan
 from cafegan.models.public import read_damsm
 
 QUIET = "--batch-size", 4, "--eval-every", 0, "--sample-every", 0, "--wandb.mode", "disabled"
+QUIET += "--device", "cpu"
 
 
 @pytest.fixture

@@ -158,7 +158,7 @@ def test_a_killed_holders_lease_runs_out(tmp_path, monkeypatch):
         assert holder.wait() != 0
 
 
-def test_a_cache_in_the_home_folder_is_bounded(shapes, trained, tmp_path, monkeypatch):
+def test_a_cache_in_the_home_folder_is_bounded(shapes, tmp_path, monkeypatch):
     assert shard_cache.most_bytes() == 50e9
     for name in ("CAFEGAN_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
@@ -167,7 +167,9 @@ def test_a_cache_in_the_home_folder_is_bounded(shapes, trained, tmp_path, monkey
     monkeypatch.setattr(captions, "GIGABYTES_AT_HOME", 1e-6)
     run = train(tmp_path / "run", shapes, *QUICK, "--steps", 6)
     assert {path.parent for path in tmp_path.rglob("*.f32")} == {run.caption_folder}
-    assert final_bytes(run.path) == final_bytes(trained)
+    monkeypatch.setenv("CAFEGAN_CACHE", str(tmp_path / "roomy"))
+    roomy = train(tmp_path / "other", shapes, *QUICK, "--steps", 6)
+    assert final_bytes(run.path) == final_bytes(roomy.path)
 
 
 def test_a_full_quota_is_named(shapes, tmp_path, monkeypatch, capsys):

@@ -17,6 +17,7 @@ from cafegan.config.settings import FIELDS, flag
 from cafegan.data.sources.shapes import SCENES, share_with_right_colours
 
 
+@pytest.mark.slow
 def test_a_built_wheel_runs_the_demo_outside_the_checkout(tmp_path, clip):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "cafegan", source / "cafegan")

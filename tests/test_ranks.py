@@ -1,15 +1,14 @@
 """Real process groups, under DDP and DeepSpeed."""
 
 import json
-import os
 import signal
 import socket
-import subprocess
 import sys
 from functools import cache
 
 import psutil
 import pytest
+from forks import run_forked
 from gradient_probe import RECIPES, gradients, ways
 from helpers import (
     QUICK,
@@ -19,10 +18,8 @@ from helpers import (
     final_bytes,
     logged_steps,
     spawn,
-    torchrun,
     train,
     wait_until,
-    words,
 )
 from safetensors.torch import load_file
 
@@ -33,15 +30,6 @@ from cafegan.runs.folder import RunFolder
 long, slow = pytest.mark.long, pytest.mark.slow
 TRAIN = ROOT / "train.py"
 DEEPSPEED = "--backend", "deepspeed"
-
-
-def launch(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    result = subprocess.run(
-        words(*arguments), capture_output=True, text=True, timeout=600, env=environment
-    )
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 def losses(run):
@@ -61,7 +49,7 @@ def losses(run):
 )
 def test_ranks_micro_batches_and_backends_give_the_same_gradients(tmp_path, ranks, backends):
     if launched := (ranks, backends) != (1, ["ddp"]):
-        launch(*torchrun(ranks), ROOT / "tests/gradient_probe.py", tmp_path, *backends)
+        run_forked(ROOT / "tests/gradient_probe.py", tmp_path, *backends, ranks=ranks)
     for way in ways(ranks, backends):
         found = load_file(tmp_path / str(way)) if launched else gradients(Ranks(CPU), *way)
         true = one_processs_gradients(*way[:2])
@@ -92,7 +80,7 @@ class TestWatchedRanks:
     def watched(tmp_path_factory, shapes):
         folder = tmp_path_factory.mktemp("watched")
         script = ROOT / "tests/watched_ranks.py", folder, shapes
-        result = launch("env", "ACCELERATE_USE_DEEPSPEED=true", *torchrun(2), *script)
+        result = run_forked(*script, ranks=2, ACCELERATE_USE_DEEPSPEED="true")
         return folder, json.loads(result.stdout), result.stderr
 
     def test_accelerates_deepspeed_is_ignored(self, watched):
@@ -121,7 +109,7 @@ class TestWatchedRanks:
 @pytest.mark.parametrize(
     ("ranks", "backend"),
     [
-        (2, DEEPSPEED),
+        pytest.param(2, DEEPSPEED, marks=slow),
         (2, ("--recipe", "cafegan-plus")),
         pytest.param(2, ("--recipe", "cafegan-plus", *DEEPSPEED), marks=long),
         pytest.param(4, (), marks=long),
@@ -129,18 +117,19 @@ class TestWatchedRanks:
     ],
 )
 def test_resuming_on_the_same_ranks_gives_the_same_bytes(tmp_path, shapes, ranks, backend):
-    call = *torchrun(ranks), TRAIN, *QUICK, *backend, "--data", shapes, "--optim.beta1", 0.5
-    launch(*call, "--run", tmp_path / "run", "--steps", 6, "--checkpoint-every", 3)
+    call = TRAIN, *QUICK, *backend, "--data", shapes, "--optim.beta1", 0.5
+    call += "--run", tmp_path / "run", "--steps", 6
+    run_forked(*call, "--checkpoint-every", 3, ranks=ranks)
     whole = final_bytes(tmp_path / "run")
     RunFolder(tmp_path / "run").checkpoints()[-1].delete()
-    assert "steps 3 to 6" in launch(*call, "--run", tmp_path / "run", "--steps", 6).stderr
+    assert "steps 3 to 6" in run_forked(*call, ranks=ranks).stderr
     assert final_bytes(tmp_path / "run") == whole
 
 
 @pytest.mark.parametrize(
     "stages",
     [
-        [(2, DEEPSPEED), (1, ("--backend", "ddp"))],
+        pytest.param([(2, DEEPSPEED), (1, ("--backend", "ddp"))], marks=slow),
         pytest.param(
             [(2, ()), (1, ()), (4, ()), (4, DEEPSPEED), (1, DEEPSPEED), (2, ("--backend", "ddp"))],
             marks=long,
@@ -153,7 +142,7 @@ def test_a_run_moves_between_ranks_and_backends(tmp_path, shapes, stages):
     flags = *QUICK, "--optim.lr-g", 1e-6, "--optim.lr-d", 1e-6
     for number, (ranks, backend) in enumerate(stages, start=1):
         place = "--data", shapes, "--run", tmp_path / "moved", "--steps", 5 * number
-        launch(*torchrun(ranks), TRAIN, *flags, *backend, *place)
+        run_forked(TRAIN, *flags, *backend, *place, ranks=ranks)
     calm = train(tmp_path / "calm", shapes, *flags, "--steps", 5 * len(stages))
     assert every_line_once(tmp_path / "moved", 5 * len(stages))
     assert losses(tmp_path / "moved") == pytest.approx(losses(calm.path), abs=1e-4)
@@ -167,6 +156,17 @@ def test_a_run_moves_between_ranks_and_backends(tmp_path, shapes, stages):
         assert (moved[name] - expected[name]).norm() < 0.01 * expected[name].norm()
 
 
+@slow
+def test_torchrun_takes_the_runs_folder(tmp_path, shapes):
+    flags = *QUICK, "--data", shapes, "--run-dir", tmp_path, "--steps", 1
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2
+    launcher += "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"
+    assert spawn(*launcher, TRAIN, *flags, log=tmp_path / "log").wait(240) == 0
+    assert "2 x cpu" in (tmp_path / "log").read_text()
+    assert every_line_once(tmp_path, 1)
+
+
+@slow
 def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, shapes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -195,6 +195,6 @@ def test_few_and_uneven_shards_feed_four_ranks_and_their_workers(tmp_path, per_s
     command("prepare", "shapes", *sizes, "--out", tmp_path / "data")
     place = "--data", tmp_path / "data", "--run", tmp_path / "run", "--steps", 30
     scoring = "--eval-every", 30, "--eval-samples", 11
-    launch(*torchrun(4), TRAIN, *QUICK, *place, *scoring, "--workers", 4)
+    run_forked(TRAIN, *QUICK, *place, *scoring, "--workers", 4, ranks=4)
     assert every_line_once(tmp_path / "run", 30)
     assert RunFolder(tmp_path / "run").checkpoints()[-1].scores["samples"] == 11

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import QUICK, ROOT, command, words
 from made_cub import write_cub
 from PIL import Image
@@ -18,6 +19,7 @@ SHORT = *QUICK, "--steps", 2, "--eval-samples", 4
 SHRINKING = {"train.py": SHORT, "train": SHORT, "launch/submit.py": (*SHORT, "--local", "--wait")}
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run(tmp_path, monkeypatch, clip):
     names = [f"00{s}.Some_Bird/Some_Bird_000{n}.jpg" for s in (1, 2, 3, 4) for n in (1, 2)]
     write_cub(tmp_path / "birds", names)

@@ -8,7 +8,6 @@ import os
 import pickle
 import shutil
 import subprocess
-import sys
 import tarfile
 import threading
 from itertools import cycle, repeat
@@ -18,6 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from forks import run_forked
 from helpers import (
     QUICK,
     ROOT,
@@ -26,7 +26,6 @@ from helpers import (
     encoded,
     final_bytes,
     refusal,
-    torchrun,
     train,
     wait_until,
     words,
@@ -194,7 +193,9 @@ def test_what_is_no_dataset_is_refused_with_its_cause(tmp_path, capsys):
         "http://me:secret@127.0.0.1/0.tar": "netrc",
     }
     for location, cause in causes.items():
-        assert cause in refusal(capsys, "train", "--run", tmp_path / "run", "--data", location)
+        assert cause in refusal(
+            capsys, "train", *QUICK, "--run", tmp_path / "run", "--data", location
+        )
     assert not (tmp_path / "pwned").exists()
 
 
@@ -226,8 +227,9 @@ def test_a_change_that_no_stamp_shows_stops_the_run_before_it_is_used(ranks, for
     flags = *SIX_STEPS, "--data", foreign, "--workers", 1
 
     def launch(run):
-        call = *(torchrun(2) if ranks == 2 else [sys.executable]), ROOT / "train.py", *flags
-        return subprocess.run(words(*call, "--run", tmp_path / run), capture_output=True, text=True)
+        return run_forked(
+            ROOT / "train.py", *flags, "--run", tmp_path / run, ranks=ranks, check=False
+        )
 
     assert launch("calm").returncode == 0
     config = settings_for_run({"run": tmp_path / "calm"})

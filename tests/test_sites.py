@@ -177,6 +177,7 @@ def test_wrapped_ranks_train_and_save_when_cancelled(slurm, tmp_path, shapes, wr
     assert every_line_once(job.run, int(re.findall(r"saved at step (\d+)", job.log)[0]))
 
 
+@pytest.mark.slow
 def test_doctor_checks_each_node_and_times_the_run(slurm, tmp_path, shapes, capsys):
     flags = *QUICK, "--data", shapes, "--run", tmp_path / "run", "--steps", 10**6
     assert command("submit", "--nodes", 2, *flags, "doctor", "--seconds", 0, "--wait") == 0

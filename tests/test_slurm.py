@@ -133,6 +133,7 @@ def test_each_of_four_tasks_gets_its_own_gpu(slurm, tmp_path, shapes, capsys):
     assert every_line_once(job.run, 4)
 
 
+@pytest.mark.slow
 def test_a_waiting_job_runs_the_code_as_it_was_submitted(slurm, tmp_path, shapes, capsys):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "cafegan", checkout / "cafegan")
@@ -150,6 +151,7 @@ def test_a_waiting_job_runs_the_code_as_it_was_submitted(slurm, tmp_path, shapes
     assert RunFolder(tmp_path / "run").checkpoints()[-1].step == 2
 
 
+@pytest.mark.slow
 def test_evaluate_runs_as_a_job_on_two_nodes(slurm, trained, shapes, tmp_path, capsys):
     checkpoint = shutil.copytree(RunFolder(trained).checkpoints()[-1].path, "it's $(touch pwned)")
     flags = (

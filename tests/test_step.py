@@ -22,6 +22,11 @@ WHOLE = {
     "model.generator.channels": [128, 64, 32, 16, 16],
     "model.generator.resolutions": [4, 8, 16, 32, 56],
 }
+# The ablations only combine the others' parts.
+EVERY_RECIPE = [
+    pytest.param(name, marks=[pytest.mark.slow] if name.startswith("ablation") else [])
+    for name in preset_names("recipe")
+]
 
 
 def pair(recipe, **settings):
@@ -35,7 +40,7 @@ def gradient_errors(both):
     return {name: float((ours[name] - true).norm() / true.norm()) for name, true in theirs.items()}
 
 
-@pytest.mark.parametrize("recipe", preset_names("recipe"))
+@pytest.mark.parametrize("recipe", EVERY_RECIPE)
 def test_each_gradient_is_the_textbooks_in_float64(recipe):
     both = pair(recipe, batch_norm_group=2)
     both.to_float64()

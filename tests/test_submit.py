@@ -154,6 +154,7 @@ def ranks_of(run):
     return psutil.Process(JobRecord(RunFolder(run)).read()["pid"]).children()
 
 
+@pytest.mark.slow
 def test_a_local_job_restarts_a_killed_rank_and_stops_on_request(tmp_path, shapes, capsys):
     run = tmp_path / "run"
     flags = *QUICK, "--data", shapes, "--run", run, "--steps", 10**6, "--checkpoint-every", 5

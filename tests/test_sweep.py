@@ -227,6 +227,7 @@ class TestAFinishedSweep:
             self.plan(data=other)
 
 
+@pytest.mark.slow
 def test_a_failed_row_does_not_stop_the_others(tmp_path, shapes, capsys):
     grid = grid_file(tmp_path, "rows: {wild: {optim.lr_d: 1e30}, '=tame <b>': {}}")
     sweep = "sweep", grid, *CHEAP, "--data", shapes, "--steps", 2, "--out", "out"

@@ -1,13 +1,13 @@
 """W&B, with the real client."""
 
 import json
-import os
 import socket
 import struct
-import subprocess
 import zlib
 
-from helpers import CAFEGAN, QUICK, every_line_once, train, words
+import pytest
+from forks import run_forked
+from helpers import QUICK, every_line_once, train
 from servers import http_server
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -37,17 +37,8 @@ def values(items):
 
 
 def start(run, shapes, *flags, **environment):
-    call = words(*CAFEGAN, "train", *QUICK, "--wandb.mode", "auto", "--data", shapes, "--run", run)
-    result = subprocess.run(
-        [*call, *words(*flags)],
-        env=os.environ | environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stderr
+    call = "cafegan", "train", *QUICK, "--wandb.mode", "auto", "--data", shapes, "--run", run
+    return run_forked(*call, *flags, **environment).stderr
 
 
 def test_with_no_key_one_offline_run_spans_a_resume(tmp_path, shapes):
@@ -82,6 +73,7 @@ def test_with_no_key_one_offline_run_spans_a_resume(tmp_path, shapes):
     assert config["batch_size"] == 4
 
 
+@pytest.mark.slow
 def test_with_a_key_and_no_server_training_goes_on_offline(tmp_path, shapes):
     said = start(tmp_path / "run", shapes, "--steps", 2, WANDB_API_KEY="0" * 40)
     assert "W&B is offline" in said

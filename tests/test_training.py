@@ -217,6 +217,7 @@ def test_a_folder_with_the_users_own_config_is_not_taken(shapes, tmp_path, capsy
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_downloaded_are_named(shapes, tmp_path):
     offline = os.environ | {"HF_HUB_CACHE": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
     call = words(*CAFEGAN, "train", *ON_REAL_CLIP, "--data", shapes, "--run", tmp_path / "run")
@@ -226,6 +227,7 @@ def test_weights_that_cannot_be_downloaded_are_named(shapes, tmp_path):
     assert "Could not download the weights" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_run_with_no_compiler_says_so_once_and_goes_on(tmp_path, shapes):
     flags = "--run", tmp_path / "run", "--data", shapes, *QUICK, "--steps", 2, "--compile"
     flags += "--model.generator.channels", 16, 8, 32

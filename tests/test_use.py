@@ -6,7 +6,7 @@ import numpy as np
 import open_clip
 import scipy.stats
 import torch
-from helpers import command, copy_of, gap, refusal
+from helpers import ON_REAL_CLIP, command, copy_of, gap, refusal, train
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -96,8 +96,8 @@ def test_truncation_to_zero_leaves_the_seed_no_say(trained, tmp_path, capsys):
     assert "cannot be" in refusal(capsys, *flags, "nan")
 
 
-def test_best_of_keeps_clips_choice_and_its_seed(trained, clip):
-    model = cafegan.load(trained)
+def test_best_of_keeps_clips_choice_and_its_seed(shapes, tmp_path, clip):
+    model = cafegan.load(train(tmp_path, shapes, *ON_REAL_CLIP, "--steps", 6).path)
     candidates, judge = model.generate(PROMPT, 2, count=8), open_clip_model(clip)
     inputs = torch.stack(list(map(open_clip.image_transform(224, is_train=False), candidates)))
     scores = torch.cosine_similarity(judge.encode_image(inputs), clip.text().encode([PROMPT]))

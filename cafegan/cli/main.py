@@ -5,7 +5,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from cafegan import __version__, cli
-from cafegan.allocator import keep_freed_memory
+from cafegan.allocator import collect_garbage_seldom, keep_freed_memory
 from cafegan.cli.arguments import Parser
 from cafegan.errors import exit_status_of
 
@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     def run() -> None:
         arguments = build_parser().parse_args(argv)
         keep_freed_memory()
+        collect_garbage_seldom()
         arguments.command(arguments)
 
     return exit_status_of(run)

@@ -5,7 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
-from cafegan.allocator import keep_freed_memory
+from cafegan.allocator import collect_garbage_seldom, keep_freed_memory
 from cafegan.errors import UserError, exit_status_of
 from cafegan.signals import StopRequest, stop_on_signals
 
@@ -60,6 +60,7 @@ def run_rank(words: list[str], stop: StopRequest) -> None:
 
 def _train(config_file: Path, local: bool, stop: StopRequest) -> None:
     keep_freed_memory()
+    collect_garbage_seldom()
 
     from cafegan.config.settings import read_settings
     from cafegan.runs.settings import settings_for_run

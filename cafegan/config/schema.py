@@ -41,6 +41,12 @@ class ClipConfig(Section):
     preprocessing: Literal["clip", "openai", "galip"] = "clip"
     """The weights' own, that with OpenAI's colour statistics, or the public GALIP code's."""
 
+    @model_validator(mode="after")
+    def _has_weights(self) -> Self:
+        if self.name == "toy" and self.pretrained != "random":
+            raise ValueError("the toy CLIP has no weights, so give --model.clip.pretrained random")
+        return self
+
 
 class TextConfig(Section):
     encoder: Literal["clip", "damsm"] = "clip"
