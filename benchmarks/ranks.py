@@ -39,14 +39,8 @@ def _rank(rank: int, port: int, size: str, batch_size: int, rounds: int, results
     torch.set_num_threads(1)
     keep_freed_memory()
     ranks = Ranks.join("cpu", timedelta(hours=1))
-    pair = Pair(
-        configure(
-            "cafegan",
-            size,
-            batch_size,
-            batch_norm_group=Config.model_fields["batch_norm_group"].default,
-        )
-    )
+    group = Config.model_fields["batch_norm_group"].default
+    pair = Pair(configure("cafegan", size, batch_size, batch_norm_group=group))
     shared, half = Step(pair.networks(), pair.config, ranks), pair.batch.split(RANKS)[rank]
 
     def together(batch: Batch) -> float:

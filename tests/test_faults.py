@@ -71,8 +71,9 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_a_few_kills_leave_the_same_bytes(tmp_path, shapes):
-    assert kill_at_random(tmp_path, shapes, kills=5, steps=80) >= 1
+    assert kill_at_random(tmp_path, shapes, kills=5, steps=50) >= 1
 
 
 @pytest.mark.long

@@ -158,7 +158,9 @@ def in_apptainer(folder):
         (folder / name).symlink_to(f"usr/{name}")
     binds = ["/usr", "/etc", sys.prefix, sys.base_prefix, str(ROOT), HF_HUB_CACHE]
     binds += [f"/dev/null:/usr/bin/{program}" for program in ("srun", "scontrol")]
-    options = words("exec", "--bind", ",".join(dict.fromkeys(binds)), folder)
+    options = words(
+        "--silent", "exec", "--no-privs", "--bind", ",".join(dict.fromkeys(binds)), folder
+    )
     inside = 'test -n "$APPTAINER_NAME" && test ! -x /usr/bin/srun && exec "$@"'
     return [shutil.which("apptainer"), *options, "sh", "-c", inside, "sh"]
 

@@ -33,7 +33,9 @@ long = pytest.mark.long
 pytestmark = on_slurm
 
 
-@pytest.mark.parametrize("partition", ["main", pytest.param("polite", marks=long)])
+@pytest.mark.parametrize(
+    "partition", [pytest.param("main", marks=pytest.mark.slow), pytest.param("polite", marks=long)]
+)
 def test_preemption_repeats_no_step_and_scancel_saves(slurm, tmp_path, shapes, capsys, partition):
     run = tmp_path / 'it\'s "100%j" $(touch pwned) `run`'
     job = Job(run, shapes, *ENDLESS, "--partition", partition, "--workers", 1)

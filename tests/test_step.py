@@ -107,6 +107,7 @@ def test_orthogonalised_gradients_do_not_depend_on_the_loss_scale():
     torch.testing.assert_close(gradients(256)[kernel], gradients(1)[kernel])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["galip", "cafegan", "cafegan-plus", "dfgan", "dfgan-plus"])
 def test_the_step_reads_no_value_back_and_has_far_fewer_operators(recipe):
     both = pair(recipe)
