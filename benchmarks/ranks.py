@@ -23,11 +23,13 @@ def time_ranks(name: str, size: str, batch_size: int, rounds: int) -> Figures:
         port = probe.getsockname()[1]
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     torch.multiprocessing.spawn(_rank, (port, size, batch_size, rounds, results), RANKS)
-    alone, each, split = zip(*results.get(), strict=True)
+    alone, each, split, apart = zip(*results.get(), strict=True)
     return {
         # Each rank takes as many samples as the one rank does.
         name: ratio([RANKS * taken for taken in alone], each),
         f"{name}, sharing the one rank's batch": ratio(alone, split),
+        # Cores share caches and memory, so this is the most that any exchange could allow.
+        f"{name}, with no exchange at all": ratio([RANKS * taken for taken in alone], apart),
         f"{name}, seconds of one rank": Figure.of(*alone),
     }
 
@@ -43,14 +45,15 @@ def _rank(rank: int, port: int, size: str, batch_size: int, rounds: int, results
     pair = Pair(configure("cafegan", size, batch_size, batch_norm_group=group))
     shared, half = Step(pair.networks(), pair.config, ranks), pair.batch.split(RANKS)[rank]
 
-    def together(batch: Batch) -> float:
+    def together(batch: Batch, step: Step = shared) -> float:
         ranks.any(True)
-        return seconds(lambda: (shared(batch), ranks.any(True)))
+        return seconds(lambda: (step(batch), ranks.any(True)))
 
     times = []
     for _ in range(WARM_UPS + rounds):
         alone = seconds(lambda: pair.product(pair.batch)) if ranks.is_main else 0
-        times.append((alone, together(pair.batch), together(half)))
+        apart = together(pair.batch, pair.product)
+        times.append((alone, together(pair.batch), together(half), apart))
     if ranks.is_main:
         results.put(times[WARM_UPS:])
     ranks.leave()
