@@ -1,5 +1,6 @@
 """Choosing a device, and setting it up for speed or for exactness."""
 
+import gc
 import os
 import socket
 import time
@@ -130,3 +131,10 @@ def tensor_float32(allowed: bool) -> Iterator[None]:
         yield
     finally:
         matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def release_memory() -> None:
+    """Give the GPU back what dead tensors and graphs hold."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -53,6 +53,13 @@ def ignore_other_engines() -> None:
     os.environ.pop("ACCELERATE_USE_CPU", None)  # And --device decides this.
 
 
+def separate_compile_caches() -> None:
+    """Ranks that share one on a network disk race."""
+    for name in os.environ.keys() & {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}:
+        if "RANK" in os.environ and not os.environ[name].endswith(f"/rank-{os.environ['RANK']}"):
+            os.environ[name] += f"/rank-{os.environ['RANK']}"
+
+
 def choose_gloo_interface() -> None:
     """Gloo ignores NCCL's setting, and takes the address of the host's name, often a loopback."""
     if "GLOO_SOCKET_IFNAME" in os.environ or world_size() == ranks_on_this_node():

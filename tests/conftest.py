@@ -28,7 +28,13 @@ def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as changes:
         for name in [name for name in os.environ if name.startswith("WANDB_")]:
             changes.delenv(name)
-        for name in ("CAFEGAN_CACHE", "NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR"):
+        for name in (
+            "CAFEGAN_CACHE",
+            "NETRC",
+            "WANDB_CONFIG_DIR",
+            "WANDB_CACHE_DIR",
+            "XDG_STATE_HOME",
+        ):
             changes.setenv(name, str(home / name))
         changes.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
         yield

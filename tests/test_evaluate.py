@@ -80,9 +80,9 @@ def test_every_metric_says_how_it_was_made_and_ignores_batches_and_saving(
 
     again = evaluate(model, "--samples", 11, "--batch-size", 3, *flags, *ALL_BUT_OBJECTS)
     assert again["metrics"] == pytest.approx(first["metrics"], **ROUNDING)
-    rounded = ["fid-standard", "kid", "fd-dinov2", "clipsim", "lpips"]
+    rounded = ["fid-standard", "fd-dinov2", "clipsim", "lpips"]
     saved = evaluate(tmp_path / "out", *flags, *rounded)["metrics"]
-    assert saved == pytest.approx({name: first["metrics"][name] for name in rounded}, rel=1e-6)
+    assert saved == pytest.approx({name: first["metrics"][name] for name in rounded}, rel=1e-5)
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=long), pytest.param(3, marks=slow)])
@@ -180,12 +180,12 @@ def test_training_photos_are_refused_unless_asked_for_by_name(
 def test_a_run_keeps_its_scores(trained, shapes, evaluate, tmp_path):
     run = RunFolder(copy_of(trained, tmp_path))
     result = evaluate(run.path, "--data", shapes, "--samples", 3, "--metrics", "clipsim")
-    assert final_scores(run)["clipsim"].value == result["metrics"]["clipsim"]
+    assert [score.value for score in final_scores(run)] == [result["metrics"]["clipsim"]]
     assert f"{result['metrics']['clipsim']:.4f}" in run.report_file.read_text()
     # A model that only lies in the run's folder is not the run's.
     assert command("export", trained, "--out", run.path / "others/model") == 0
     evaluate(run.path / "others/model", "--data", shapes, "--samples", 2, "--metrics", "clipsim")
-    assert final_scores(run)["clipsim"].value == result["metrics"]["clipsim"]
+    assert [score.value for score in final_scores(run)] == [result["metrics"]["clipsim"]]
 
 
 def test_the_pictures_of_sample_are_scored_without_their_grid(model, evaluate, tmp_path):

@@ -46,5 +46,5 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, clip):
     runs = {path.name: RunFolder(path) for path in (tmp_path / "runs").iterdir()}
     states = {name: run.state()["state"] for name, run in runs.items()}
     assert states == dict.fromkeys(("birds", "mine", "cluster"), "finished")
-    assert "fid-galip" in final_scores(runs["birds"])
+    assert "fid-galip" in [score.metric for score in final_scores(runs["birds"])]
     assert (tmp_path / "pictures/grid.png").exists() and (tmp_path / "report.html").exists()

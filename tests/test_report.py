@@ -75,17 +75,20 @@ def test_scores_of_different_protocols_are_kept_apart(tmp_path, report):
     runs = [made_run(tmp_path / str(seed), 10.0 + seed, seed=seed) for seed in range(3)]
     score(runs[2], "fid-galip", 90.0, samples=500)
     rows, notes = report(*runs)
-    assert rows["model"] == ["runs", "fid-galip (1) ↓", "fid-galip (2) ↓"]
-    assert rows["cafegan"] == ["3 finished", "10.50 ± 0.71 (n=2)", "90.00 (n=1)"]
-    assert "fid-galip (2) has samples 500. Do not compare" in notes
+    assert rows["model"] == ["runs", "fid-galip (30,000 samples) ↓", "fid-galip (500 samples) ↓"]
+    assert rows["cafegan"] == ["3 finished", "11.00 ± 1.00", "90.00 (n=1)"]
+    assert len(notes.splitlines()) == 1
 
 
-def test_a_different_crop_size_gets_a_note(tmp_path, report):
+def test_scores_against_other_crops_or_photos_share_no_column(tmp_path, report):
     other = made_run(tmp_path / "b", recipe="galip")
     score(other, "fid-galip", 5.0, crop_size=224)
-    rows, notes = report(made_run(tmp_path / "a", 7.0), other)
-    assert (rows["cafegan"][1:], rows["galip"][1:]) == (["7.00"], ["5.00"])
-    assert "256 px for cafegan; 224 px for galip" in notes
+    score(other, "fid-galip", 6.0, content="c" * 64)
+    rows, _ = report(made_run(tmp_path / "a", 7.0), other)
+    headings = ["bbbbbbbb, 256 px", "bbbbbbbb, 224 px", "cccccccc, 256 px"]
+    assert rows["model"][1:] == [f"fid-galip ({heading}) ↓" for heading in headings]
+    assert rows["cafegan"][1:] == ["7.00", "n/a", "n/a"]
+    assert rows["galip"][1:] == ["n/a", "5.00", "6.00"]
 
 
 def test_only_finished_runs_count_and_the_others_say_why(tmp_path, report):

@@ -18,6 +18,7 @@ from cafegan.cluster.status import status_of
 pytestmark = on_slurm
 slow = pytest.mark.slow
 HELD = "--sbatch", "hold"
+ON_GPUS = "--partition", "gpu", "--device", "cuda"
 # In place of a rank, this writes down what the rank would have been given, and ends the job.
 SPY = "--wrap", """sh -c 'env >"seen-$SLURM_PROCID"; echo "$1" >python; sleep 1; exit 2' sh"""
 
@@ -56,10 +57,20 @@ def test_a_default_partition_without_gpus_takes_only_a_run_that_asks_for_cpus(sl
     ],
 )
 def test_slurm_takes_each_way_to_ask_for_gpus(slurm, tmp_path, shapes, flags, tasks, gpus):
-    job = Job(tmp_path / "run", shapes, *HELD, "--nodes", 1, "--partition", "gpu", *flags)
+    job = Job(tmp_path / "run", shapes, *HELD, *ON_GPUS, "--nodes", 1, *flags)
     details = job_details(job.id)
     assert details["NumTasks"] == str(tasks)
     assert details.get("TresPerNode", details.get("TresPerTask")).endswith(gpus)
+
+
+def test_gpus_are_never_dropped_or_left_idle(slurm, capsys, monkeypatch):
+    submit = "submit", "--dry-run", "--data", "birds", "--partition", "gpu", "--gpus-per-node", 2
+    assert "lie idle" in refusal(capsys, *submit, "--device", "cpu")
+    assert "which asks for 1" in refusal(capsys, *submit, "--sbatch", "gres=gpu:a100:1")
+    monkeypatch.setenv("SBATCH_GRES", "gpu:a100:1")
+    options = dry_run(capsys, "--partition", "gpu")[0]
+    assert (options["gres"], options["ntasks-per-node"]) == ("gpu:a100:1", "1")
+    assert "gres" not in dry_run(capsys, *submit[4:])[0]
 
 
 def test_memory_is_asked_for_only_where_the_default_is_too_low(slurm, tmp_path, shapes, capsys):

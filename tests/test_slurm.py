@@ -127,12 +127,12 @@ def test_the_sbatch_templates_finish(slurm, tmp_path, shapes, template, ranks):
 def test_each_of_four_tasks_gets_its_own_gpu(slurm, tmp_path, shapes, capsys):
     assert command("submit", "--nodes", 2, "--partition", "gpu", "--dry-run") == 0
     assert "--gpus-per-node=2" in capsys.readouterr().out
-    # The GPUs are make-believe, so the ranks compute on the CPU.
-    flags = "--partition", "gpu", "--gpus-per-node", 2, "--steps", 4, "--wait"
-    job = Job(tmp_path / "run", shapes, *flags)
+    # The GPUs are make-believe, so each rank stops once it has said which one it has.
+    job = Job(tmp_path / "run", shapes, "--partition", "gpu", "--device", "cuda")
+    job.wait_for("failed")
     given = re.findall(r"Rank \d of 4: process \d+ on (gpu\d), GPU (\d)", job.log)
     assert sorted(given) == [(node, gpu) for node in ("gpu1", "gpu2") for gpu in "01"]
-    assert every_line_once(job.run, 4)
+    assert "cuda" in status_of(job.run).cause.lower()
 
 
 @pytest.mark.slow

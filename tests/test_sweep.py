@@ -240,7 +240,7 @@ def test_a_failed_row_does_not_stop_the_others(tmp_path, shapes, capsys):
     assert begun < (wild.path / "run.json").stat().st_mtime, "They went at once."
     with (tmp_path / "out/table.csv").open() as file:
         table = [(line["model"], line["runs"], line["mean"]) for line in csv.DictReader(file)]
-    clipsim = final_scores(tame)["clipsim"]
+    (clipsim,) = final_scores(tame)
     assert table == [("wild", "1 failed", ""), ("'=tame <b>", "1 finished", str(clipsim.value))]
     assert (clipsim.step, clipsim.protocol["samples"]) == (2, 4)
     assert "non-finite" in (tmp_path / "out/report.html").read_text()

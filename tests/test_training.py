@@ -24,8 +24,8 @@ from helpers import (
 from safetensors.torch import load_file
 
 from cafegan.config.migrate import migrated
-from cafegan.runs.checkpoints import Checkpoint, best, checkpoint_name, expendable
 from cafegan.runs.folder import RunFolder
+from cafegan.runs.selection import winners
 from cafegan.training import losses, machine
 
 
@@ -76,20 +76,11 @@ def test_scoring_changes_no_weight_and_a_missed_score_is_made_up(trained, shapes
     assert final_bytes(run.path) == final_bytes(trained)
     scores = {row["step"]: row["fid-galip"] for row in run.log.rows() if "fid-galip" in row}
     assert list(scores) == [4, 6]
-    assert best(run.checkpoints())[1] == min(scores.values())
+    assert winners(run.checkpoints())[0].value == min(scores.values())
     (run.checkpoints()[-1].path / "scores.json").unlink()
     train(run.path, shapes, *flags)
     assert run.checkpoints()[-1].scores["metrics"] == {"fid-galip": scores[6]}
     assert every_line_once(run.path, 6)
-
-
-def test_the_newest_the_best_and_the_milestones_are_kept(tmp_path):
-    saved = [Checkpoint(tmp_path / checkpoint_name(step)) for step in range(10, 101, 10)]
-    for step, fid, protocol in ((10, 1.0, "other"), (20, 5.0, "same"), (70, 9.0, "same")):
-        saved[step // 10 - 1].write_scores({"metrics": {"fid-galip": fid}, "protocols": protocol})
-    dropped = expendable(saved, newest=2, milestones=3, total_steps=100)
-    assert [c.step for c in saved if c not in dropped] == [10, 20, 40, 70, 90, 100]
-    assert best(saved) == (saved[1], 5.0)
 
 
 def test_a_fork_has_its_parents_state_and_its_own_settings(trained, tmp_path, capsys):

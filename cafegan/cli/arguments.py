@@ -1,8 +1,12 @@
 """Argument parsing with short errors, and a flag for every setting."""
 
 import argparse
+import os
+import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
@@ -12,8 +16,9 @@ from pydantic_core import PydanticUndefined
 from cafegan.config.hub import absolute_location
 from cafegan.config.metrics import REPLACEABLE_WEIGHTS
 from cafegan.config.resolve import merge
-from cafegan.config.settings import FIELDS, Settings, flag, read_settings
+from cafegan.config.settings import FIELDS, Settings, flag
 from cafegan.errors import UserError, unknown
+from cafegan.runs.settings import with_file
 
 # torchrun takes `--run` for a short form of its own `--run-path`.
 OTHER_SPELLINGS = {"start_from": ["--from"], "run": ["--run-dir"]}
@@ -33,6 +38,8 @@ class Parser(argparse.ArgumentParser):
         self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
         words = [_with_hyphens(word) for word in (sys.argv[1:] if args is None else args)]
+        if self.leftovers:
+            self._refuse_further_values(words)
         parsed, rest = super().parse_known_args(words, namespace)
         for word in rest:
             if word.startswith("--"):
@@ -42,6 +49,37 @@ class Parser(argparse.ArgumentParser):
             setattr(parsed, self.leftovers, [*getattr(parsed, self.leftovers), *rest])
             return parsed, []
         return parsed, rest
+
+    def _refuse_further_values(self, words: list[str]) -> None:
+        """In `--truncation 0.3 0.6`, the second number is not meant as a prompt."""
+        for position, word in enumerate(takewhile(lambda word: word != "--", words)):
+            name, equals, _ = word.partition("=")
+            if action := self._option_string_actions.get(name):
+                switch = action.nargs == 0
+                after = position + (1 if switch or equals else 2)
+                if after < len(words) and _could_be_a_value(words[after], action):
+                    takes, cure = "one value", "Run the command once for each"
+                    if switch:
+                        takes, cure = "no value", "Leave that out"
+                    raise UserError(
+                        f"{name} takes {takes}, and {words[after]!r} looks like one more. {cure}, "
+                        f"or put {self.leftovers} before the flags."
+                    )
+
+
+def _could_be_a_value(word: str, action: argparse.Action) -> bool:
+    if action.type is Path:
+        return os.path.isfile(word)  # noqa: PTH113  Path raises for a long prompt.
+    if action.choices:
+        return word in action.choices
+    with suppress(ValueError, argparse.ArgumentTypeError):
+        (action.type if callable(action.type) else yes_or_no)(word)
+        return True
+    return action.nargs != 0 and bool(re.fullmatch(r"[\d.,]+", word))
+
+
+def yes_or_no(text: str) -> bool:
+    return TypeAdapter(bool).validate_python(text)
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -96,9 +134,6 @@ def add_device(parser: Parser) -> None:
 
 
 def add_cuda_graph(parser: Parser) -> None:
-    def yes_or_no(text: str) -> bool:
-        return TypeAdapter(bool).validate_python(text)
-
     parser.add_argument(
         "--cuda-graph",
         type=yes_or_no,
@@ -138,7 +173,7 @@ def add_settings(parser: Parser, **group_options: Any) -> None:
 def chosen_settings(arguments: argparse.Namespace) -> Settings:
     """What the user gave, in a file and in flags."""
     flags = {name: value for name, value in vars(arguments).items() if name in FIELDS}
-    return merge(read_settings(arguments.config) if arguments.config else {}, flags)
+    return with_file(arguments.config, flags) if arguments.config else merge(flags)
 
 
 def _with_hyphens(word: str) -> str:

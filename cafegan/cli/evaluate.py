@@ -17,6 +17,7 @@ from cafegan.cli.arguments import (
 )
 from cafegan.config.evaluation import EvaluationRequest
 from cafegan.config.metrics import DEFAULT_METRICS, FRECHET_METRICS, METRICS
+from cafegan.runs.protocols import grouped_names, reference_in_words
 from cafegan.storage import check_new, write_text
 
 
@@ -89,4 +90,10 @@ def show(result: dict[str, Any], as_json: bool) -> None:
 
 def summary(result: dict[str, Any]) -> str:
     figures = [f"{name}: {x:.{METRICS[name].decimals}f}" for name, x in result["metrics"].items()]
-    return "\n".join([*figures, f"{result['samples']:,} samples.", *result["notes"]])
+    protocols = result["protocols"]
+    by_reference = grouped_names({name: reference_in_words(p) for name, p in protocols.items()})
+    by_weights = grouped_names({name: p.get("weights") for name, p in protocols.items()})
+    how = [f"{result['samples']:,} samples."]
+    how += [f"Reference for {names}: {words}." for words, names in by_reference.items()]
+    how += [f"Weights for {names}: {own}, not the published." for own, names in by_weights.items()]
+    return "\n".join([*figures, *how, *result["notes"]])

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from string import Template
 
+from cafegan import secrets
 from cafegan.errors import UserError
 
 # sbatch reads these, and lets them win over a script. Here they are only defaults.
@@ -30,6 +31,8 @@ OF_THE_SITE = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
 PLACES = re.compile(
     r"HF_(HOME|HUB_CACHE|ENDPOINT|TOKEN)|CAFEGAN_CACHE|(TORCH|XDG_CACHE)_HOME|AWS_.*"
 )
+SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|JWT", re.IGNORECASE)
+SECRET_VALUE = re.compile(r"://[^/]*@|://.*\?|^hf_")
 
 
 def sbatch_defaults() -> dict[str, str]:
@@ -78,6 +81,9 @@ def with_home(template: str) -> str:
 
 def export_line(name: str, template: str) -> str:
     """The job fills in the variables, since some exist only there. Nothing else is shell."""
+    if _is_secret(name, template):
+        file = shlex.quote(str(secrets.keep(Template(template).safe_substitute())))
+        return f"{name}=$(cat {file}) || exit 2; export {name}"
     words, position = [], 0
     for match in Template.pattern.finditer(template):
         used = match["named"] or match["braced"]
@@ -126,6 +132,11 @@ def replaced(variables: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         become(before)
+
+
+def _is_secret(name: str, template: str) -> bool:
+    spelt_out = bool(template) and not Template(template).get_identifiers()
+    return spelt_out and bool(SECRET_NAME.search(name) or SECRET_VALUE.search(template))
 
 
 def _is_within_reach(path: str) -> bool:

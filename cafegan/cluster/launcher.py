@@ -14,7 +14,6 @@ from cafegan.cluster import script, slurm
 from cafegan.cluster.record import JobRecord, process_fields
 from cafegan.cluster.request import Request, one_line
 from cafegan.errors import UserError
-from cafegan.storage import write_text
 from cafegan.threads import SHARING, physical_cores
 
 
@@ -60,7 +59,8 @@ class Launcher(ABC):
     def write_folder(self) -> None:
         """Later edits to the code must not reach a job that waits or requeues."""
         shutil.copytree(Path(cafegan.__file__).parent, self.folder / "code" / "cafegan")
-        write_text(self.script_file, self.script)
+        self.script_file.touch(mode=0o600)  # A setup line may hold a secret.
+        self.script_file.write_text(self.script, "utf-8")
 
     def launch(self) -> None:
         if self.local:

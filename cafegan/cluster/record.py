@@ -27,10 +27,17 @@ class JobRecord:
         return self.run.path / "job.json"
 
     def read(self) -> dict[str, Any]:
-        return read_manifest(self.path, "job") if self.path.is_file() else {}
+        """Empty for a copied or moved run, since the job was the original's."""
+        job = read_manifest(self.path, "job") if self.path.is_file() else {}
+        log = Path(job.get("log") or "")
+        # Version 1 did not name its run, but `submit` put the log in it.
+        in_a_run = log.match("jobs/*/job.log") and log.parent != self.run.path
+        home = Path(job.get("run") or (log.parents[2] if in_a_run else self.run.path))
+        return job if job and home.exists() and home.samefile(self.run.path) else {}
 
     def begin(self, **fields: Any) -> None:
-        write_manifest(self.path, "job", fields | {"submitted": time.time()})
+        own = {"run": str(self.run.path.resolve()), "submitted": time.time()}
+        write_manifest(self.path, "job", fields | own)
 
     def update(self, **fields: Any) -> None:
         write_manifest(self.path, "job", self.read() | fields)

@@ -90,7 +90,10 @@ class Request(Section):
         """Flags replace the file's values, and add to its options, variables and lines."""
         values = read_settings(file, list(cls.model_fields), MAPPINGS) if file else {}
         values = {name: value for name, value in values.items() if value is not None}
-        lab = cls._checked(environment.sbatch_defaults() | values)
+        defaults = _typed(environment.sbatch_defaults())
+        if (gres := os.environ.get("SBATCH_GRES")) and not any(map(_names_gpus, (values, flags))):
+            values["sbatch"] = {"gres": gres} | values.get("sbatch", {})
+        lab = cls._checked(defaults | _typed(values))
         merged: dict[str, Any] = lab.model_dump() | {
             "env": {name: environment.with_home(value) for name, value in lab.env.items()},
             "srun": {name: value and _expanded(value) for name, value in lab.srun.items()},
@@ -110,11 +113,8 @@ class Request(Section):
         for program in ("sbatch", "srun"):
             if isinstance(options := values.get(program, {}), dict):
                 values[program] = {n.lstrip("-").replace("_", "-"): v for n, v in options.items()}
-        kind, colon, count = str(values.get("gpus_per_node")).rpartition(":")
-        if colon:
-            values |= {"gpu_type": kind, "gpus_per_node": count}
         try:
-            request = cls.model_validate(values)
+            request = cls.model_validate(_typed(values))
         except ValidationError as errors:
             error = errors.errors()[0]
             reason = error["msg"].removeprefix("Value error, ")
@@ -124,6 +124,12 @@ class Request(Section):
             raise UserError(f"The sbatch option '{name}' is set by `submit`. Use its own flags.")
         if (request.sbatch.get("gpus-per-task", "1") or "").rpartition(":")[2] != "1":
             raise UserError("Each rank uses one GPU, so the sbatch option gpus-per-task must be 1.")
+        in_gres = slurm.count_gpus(request.sbatch.get("gres") or "")
+        if in_gres and request.gpus_per_node not in (None, in_gres):
+            raise UserError(
+                f"--gpus-per-node {request.gpus_per_node} differs from the sbatch option gres, "
+                f"which asks for {in_gres}. Keep one of the two."
+            )
         return request
 
     @property
@@ -141,6 +147,17 @@ class Request(Section):
     def launch(self, local: bool) -> RankLaunch:
         srun = [f"--{name}" + ("" if v is None else f"={v}") for name, v in self.srun.items()]
         return RankLaunch(self.ranks if local else None, srun, self.wrap, self.python)
+
+
+def _typed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With `a100:4` as a type and a count."""
+    kind, colon, count = str(values.get("gpus_per_node")).rpartition(":")
+    return dict(values) | ({"gpu_type": kind, "gpus_per_node": count} if colon else {})
+
+
+def _names_gpus(values: Mapping[str, Any]) -> bool:
+    options = [name.lstrip("-") for name in values.get("sbatch", ())]
+    return "gpus_per_node" in values or any(name.startswith(("gres", "gpus")) for name in options)
 
 
 def _expanded(word: str) -> str:

@@ -1,12 +1,13 @@
 """`evaluate` as a job."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from cafegan.cluster.errand import Errand
 from cafegan.cluster.fitting import fitted
 from cafegan.cluster.launcher import next_job_folder
 from cafegan.cluster.request import Request
+from cafegan.config.data import concealed
 from cafegan.config.evaluation import EvaluationRequest
 from cafegan.config.settings import flag
 
@@ -19,6 +20,7 @@ def scoring_job(
     if not local:
         request = fitted(request, "evaluate", "unused" if device == "cpu" else "welcome", dry_run)
     device = "cuda" if request.gpus_per_node and device == "auto" else device
+    evaluation = replace(evaluation, data=evaluation.data and concealed(evaluation.data))
     command = ["evaluate", f"--device={device}", *_words(evaluation)]
     return Errand(request, local, next_job_folder(JOBS.resolve()), command)
 

@@ -11,11 +11,12 @@ import psutil
 from cafegan.cluster import slurm
 from cafegan.cluster.attempt import MORE_MEMORY
 from cafegan.cluster.record import JobRecord
+from cafegan.config.metrics import METRICS
 from cafegan.console import duration
 from cafegan.errors import UserError
 from cafegan.reports.entries import Entry
-from cafegan.runs.checkpoints import RANKING_METRIC, best
 from cafegan.runs.folder import RunFolder
+from cafegan.runs.selection import winners
 
 # A run on another host that has not written for this long is taken to be dead.
 SECONDS_OF_SILENCE = 1800
@@ -32,6 +33,8 @@ class Status:
     restarts: int
     best_score: float | None
     best_step: int | None
+    best_metric: str | None
+    best_split: str | None
     slurm_id: str | None
     cause: str | None
     log: str | None
@@ -45,7 +48,9 @@ class Status:
             facts.append(f"{duration(self.seconds_left)} left")
         facts.append(f"{self.restarts} restart(s)")
         if self.best_score is not None:
-            facts.append(f"best {RANKING_METRIC} {self.best_score:.2f} at step {self.best_step}")
+            figure = f"{self.best_score:.{METRICS[str(self.best_metric)].decimals}f}"
+            where = f"at step {self.best_step} on {self.best_split}"
+            facts.append(f"best {self.best_metric} {figure} {where}")
         details = [f"\n  {k}: {v}" for k, v in (("cause", self.cause), ("log", self.log)) if v]
         return f"{self.run}: {', '.join(facts)}{''.join(details)}"
 
@@ -61,7 +66,7 @@ def status_of(path: Path) -> Status:
     state, cause = _job_state(own, record, live) if job else _own_state(own)
     checkpoints = run.checkpoints()
     saved = checkpoints[-1].step if checkpoints else 0
-    winner = best(checkpoints)
+    winner = next(iter(winners(checkpoints)), None)
     return Status(
         run=str(path),
         state=state,
@@ -70,8 +75,10 @@ def status_of(path: Path) -> Status:
         samples_per_second=own.get("samples_per_second"),
         seconds_left=own.get("seconds_left") if state == "running" else None,
         restarts=job.get("restarts", 0),
-        best_score=winner[1] if winner else None,
-        best_step=winner[0].step if winner else None,
+        best_score=winner.value if winner else None,
+        best_step=winner.checkpoint.step if winner else None,
+        best_metric=winner.metric if winner else None,
+        best_split=winner.split if winner else None,
         slurm_id=job.get("slurm_id"),
         cause=cause,
         log=job.get("log"),

@@ -11,6 +11,7 @@ from cafegan.cluster.record import JobRecord
 from cafegan.cluster.request import Request
 from cafegan.config.schema import Config
 from cafegan.config.settings import to_yaml
+from cafegan.errors import UserError
 from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
 from cafegan.storage import write_text
@@ -35,6 +36,11 @@ class Submission(Launcher):
         folder = next_job_folder(config.run)
         if request.gpus_named == 0 and config.device == "auto":
             config = config.model_copy(update={"device": "cpu"})
+        if request.gpus_named and config.device == "cpu":
+            raise UserError(
+                "The job asks for GPUs, but the run's --device is cpu, so they would lie idle. "
+                "Give --device cuda, or --gpus-per-node 0."
+            )
         if not local:
             gpus: Gpus = "needed" if config.needs_gpu or config.device == "cuda" else "welcome"
             gpus = "unused" if config.device == "cpu" else gpus

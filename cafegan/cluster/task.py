@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cafegan.allocator import collect_garbage_seldom, keep_freed_memory
 from cafegan.errors import UserError, exit_status_of
+from cafegan.launchers import separate_compile_caches
 from cafegan.signals import StopRequest, stop_on_signals
 
 
@@ -37,10 +38,9 @@ def export_slurm_rank() -> None:
 
 
 def keep_own_compile_cache(run: Path) -> None:
-    """A requeued job finds it again on other nodes. Ranks that shared one would race."""
+    """A requeued job finds it again on other nodes."""
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(run / "jobs" / "compile-cache"))
-    for name in os.environ.keys() & {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}:
-        os.environ[name] += f"/rank-{os.environ['RANK']}"
+    separate_compile_caches()
 
 
 def run_rank(words: list[str], stop: StopRequest) -> None:

@@ -7,9 +7,13 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
+from cafegan import secrets
 from cafegan.errors import UserError
 
 SCHEMES = ("http", "https", "s3")
+CROP_SIDE = 256
+"""The detail that a crop of a stored photo holds, in pixels."""
+STAND_IN = "?cafegan-secret="
 
 
 def is_url(location: str) -> bool:
@@ -45,4 +49,25 @@ def location_name(location: object) -> str:
     return named[-1] if named else "data"
 
 
-DataLocation = Annotated[str, BeforeValidator(absolute_location)]
+def concealed(location: str) -> str:
+    """Fit to be stored: a URL's query gives way to the name under which its owner keeps it."""
+    plain = without_query(location)
+    if plain == location or STAND_IN in location:
+        return location
+    return f"{plain}{STAND_IN}{secrets.keep(location).name}"
+
+
+def revealed(location: str) -> str:
+    plain, marked, name = location.partition(STAND_IN)
+    if not marked:
+        return location
+    url = secrets.recall(name) if name.isalnum() else None
+    # Somebody else's file must not send our token to a server of their choice.
+    if url is None or without_query(url) != plain:
+        raise UserError(
+            f"The token for {plain} is not in {secrets.folder()}. Give the whole URL again."
+        )
+    return url
+
+
+DataLocation = Annotated[str, BeforeValidator(lambda given: concealed(absolute_location(given)))]

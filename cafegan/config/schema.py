@@ -18,11 +18,21 @@ from pydantic import (
 
 from cafegan.config.data import DataLocation, without_query
 from cafegan.config.hub import ModelLocation
-from cafegan.config.metrics import MOST_SAMPLES
+from cafegan.config.metrics import METRICS, MOST_SAMPLES
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 LARGEST_SIDE = 2048
+
+
+def _ranking(name: str) -> str:
+    ranking = [name for name, metric in METRICS.items() if metric.better]
+    if name.lower() not in ranking:
+        raise ValueError(f"Choose from {', '.join(ranking)}")
+    return name.lower()
+
+
+RankingMetric = Annotated[str, AfterValidator(_ranking)]
 
 
 class Section(BaseModel):
@@ -246,8 +256,14 @@ class Config(Section):
     """Steps between lines of metrics.jsonl."""
     sample_every: NonNegativeInt = 1000
     """Steps between picture grids. 0 draws none."""
+    sample_prompts: tuple[str, ...] = Field((), max_length=64)
+    """The grids' prompts. The default is eight held-out captions."""
     eval_every: NonNegativeInt = 5000
     """Steps between FID scores. 0 scores none, and so does a run shorter than this."""
+    select_on: Literal["val", "test", "last"] = "val"
+    """The split whose best checkpoint the run stands for. Without one, it stands for its last."""
+    select_metric: RankingMetric = "fid-galip"
+    """The metric that decides which checkpoint is best."""
     eval_samples: Annotated[int, Field(ge=2, le=MOST_SAMPLES)] = 30_000
     """Generated pictures in each score."""
     checkpoint_every: PositiveInt = 1000
@@ -255,7 +271,7 @@ class Config(Section):
     checkpoint_minutes: PositiveFloat = 15
     """The longest time between checkpoints."""
     keep_checkpoints: PositiveInt = 3
-    """How many of the newest checkpoints are kept, besides the best and the milestones."""
+    """How many of the newest checkpoints are kept, besides those that stay for good."""
     milestones: NonNegativeInt = 10
     """How many evenly spaced checkpoints are kept over the whole run."""
     model: ModelConfig = ModelConfig()
@@ -307,6 +323,11 @@ class Config(Section):
 
     def groups_span_ranks(self, ranks: int) -> bool:
         return self.samples_at_once(ranks) % self.norm_group > 0
+
+    @property
+    def scored_metrics(self) -> list[str]:
+        """What training scores. The first ranks its checkpoints."""
+        return list(dict.fromkeys([self.select_metric, "fid-galip"]))
 
     @property
     def needs_gpu(self) -> bool:

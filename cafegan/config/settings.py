@@ -48,8 +48,9 @@ def nest(settings: Settings) -> dict[str, Any]:
     return nested
 
 
-def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def to_yaml(config: Config, exclude: set[str] | None = None) -> str:
+    settings = config.model_dump(mode="json", exclude=exclude)
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def read_settings(

@@ -1,21 +1,23 @@
 """From `evaluate`'s request to its result: opening both sides, guarding, and keeping records."""
 
+from contextlib import suppress
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 from PIL import Image
 
+from cafegan.config.data import location_name
 from cafegan.config.evaluation import EvaluationRequest
 from cafegan.config.metrics import FRECHET_METRICS, MOST_SAMPLES
 from cafegan.console import say
 from cafegan.data.dataset import Dataset
-from cafegan.data.images import CROP_SIDE
 from cafegan.data.index import Index
 from cafegan.data.leaks import check_unseen
 from cafegan.errors import UserError
 from cafegan.evaluation.judges import Judges
 from cafegan.evaluation.passes import Passes, Seen
-from cafegan.evaluation.pictures import Captioned, Drawn, Folder
+from cafegan.evaluation.pictures import Captioned, Drawn, Folder, crop_side_for
 from cafegan.evaluation.reference import Reference
 from cafegan.evaluation.scoring import Evaluation
 from cafegan.evaluation.statistics import Statistics
@@ -28,9 +30,6 @@ from cafegan.runs.folder import RunFolder
 from cafegan.runs.scores import record_evaluation
 from cafegan.runs.stored import find_model, is_model
 from cafegan.storage import PARTIAL, check_new, file_hash, remove
-
-# Pictures this large are scored as the papers' 224 px ones are: against crops of 256.
-SMALLEST_FULL_SIDE = 224
 
 
 class Job:
@@ -52,12 +51,13 @@ class Job:
 
         self.notes: list[str] = []
         self.about: dict[str, Any]
+        self.run_of_model: RunFolder | None = None
         path = Path(request.model).expanduser()
         if path.is_dir() and not is_model(path):
-            pictures, crop_size = self._open_folder(path)
+            pictures, side = self._open_folder(path)
         else:
-            pictures, crop_size = self._open_model(index, folder)
-        reference = Reference(index, request.crop_size or crop_size, folder, file)
+            pictures, side = self._open_model(index, folder)
+        reference = Reference(index, request.crop_size or crop_side_for(side), folder, file)
         passes = Passes.on(ranks, request.batch_size)
         judges = Judges(ranks.device, request.weights)
         self.evaluation = Evaluation(
@@ -70,11 +70,13 @@ class Job:
             saving = _Saving(evaluation.pictures, request.save_pictures)
             self.ranks.on_main(saving.begin)
             evaluation.collectors.append(saving)
-        result = evaluation.run() | self.about
+        result = evaluation.run(request.data and location_name(request.data)) | self.about
         result["notes"] += self.notes
         for protocol in result["protocols"].values():
             protocol |= {"truncation": request.truncation} if request.truncation != "auto" else {}
             protocol |= {"crop_size": request.crop_size} if request.crop_size else {}
+            if request.reference and protocol.get("real") and "split" not in protocol["real"]:
+                protocol["data"] = request.reference.name
         if self.ranks.is_main:
             self._keep(result)
             if request.save_pictures:
@@ -86,8 +88,15 @@ class Job:
             raise UserError(f"{path} holds pictures, which have no noise. Leave --truncation out.")
         folder = Folder(path, self.request.samples, self.request.seed)
         self.about = {"model": str(path.resolve()), "content": folder.describe()["content"]}
-        side = min(folder.images(range(1))[0].shape[:2])
-        return folder, side if side < SMALLEST_FULL_SIDE else CROP_SIDE
+        sides = folder.sides
+        if sides[0] != sides[-1]:
+            self.notes.append(f"The pictures differ in size, from {sides[0]} to {sides[-1]} px.")
+        if folder.jpegs:
+            self.notes.append(
+                f"{folder.jpegs:,} of the pictures are JPEGs, whose compression moves the scores. "
+                "Score PNGs to compare with a model."
+            )
+        return folder, median_low(sides)
 
     def _open_model(self, index: Index | None, folder: Folder | None) -> tuple[Captioned, int]:
         request = self.request
@@ -95,6 +104,10 @@ class Job:
         stored = self.ranks.on_main(lambda: find_model(request.model))
         if index is None:
             raise UserError("A model draws its pictures from a dataset's captions. Give --data.")
+        self.run_of_model = _run_with(stored.folder.resolve())
+        if self.run_of_model:
+            with suppress(OSError):  # Now, since a live run could delete it before the scores come.
+                Checkpoint(stored.folder).keep()
         model, about = Model(stored, self.ranks.device), stored.description
         if request.split == "train":
             self.notes.append("Scored on the train split.")
@@ -121,12 +134,10 @@ class Job:
             truncation,
             request.cuda_graph,
         )
-        return drawn, about.model.crop_size
+        return drawn, about.model.generator.side
 
     def _keep(self, result: dict[str, Any]) -> None:
-        model = Path(result["model"])
-        run = RunFolder(model.parent.parent)
-        if run.exists() and Checkpoint(model) in run.checkpoints() and self.request.split == "test":
+        if run := self.run_of_model:
             try:
                 record_evaluation(run, result)
                 refresh(run)
@@ -157,6 +168,11 @@ class _Saving:
             Image.fromarray(to_bytes(image).cpu().numpy()).save(self.folder / f"{row:07d}.png")
             one_line = " ".join(self.pictures.caption(row).split())
             (self.folder / f"{row:07d}.txt").write_text(one_line + "\n", encoding="utf-8")
+
+
+def _run_with(model: Path) -> RunFolder | None:
+    run = RunFolder(model.parent.parent)
+    return run if run.exists() and Checkpoint(model) in run.checkpoints() else None
 
 
 def _check_outputs(request: EvaluationRequest) -> None:

@@ -1,12 +1,14 @@
 """The sets of pictures that are compared: a generator's, a folder's and a dataset's."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from contextlib import contextmanager
+from functools import lru_cache
 from math import ceil
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,11 +16,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from cafegan.config.data import CROP_SIDE
 from cafegan.data.images import View, crop, decode, resize_for_storage
 from cafegan.data.index import Index
 from cafegan.data.leaks import photo_id
 from cafegan.data.limits import UnusableError
 from cafegan.data.order import Stream, chance, fixed_prompts
+from cafegan.data.photo import Photo
 from cafegan.data.sources.folder import list_pictures
 from cafegan.errors import UserError
 from cafegan.graphs import Replayed
@@ -28,9 +32,13 @@ from cafegan.models.noise import truncated
 from cafegan.models.pixels import bounded, from_bytes
 from cafegan.models.text import TextEncoder
 from cafegan.storage import fingerprint
+from cafegan.threads import map_in_threads
 
 CAPTIONS_AHEAD = 256
 MOST_REPEATS = 1000
+# Pictures this large are scored as the papers' 224 px ones are: against crops of 256.
+SMALLEST_FULL_SIDE = 224
+JPEG_START = b"\xff\xd8"
 
 
 class Pictures(Protocol):
@@ -88,7 +96,8 @@ class Drawn:
         self.generator, self.index, self.count = generator, index, count
         self.seed, self.truncation = seed, truncation
         self._prompts = fixed_prompts(index.caption_counts, count, 0, seed)
-        self.text = Embedded(self, encoder)
+        # A cycle would hold on to the graph's memory until the garbage collector came by.
+        self.text = Embedded(weakref.proxy(self), encoder)
         self._draw = Replayed("The generator", generator, generator.stem.weight.device, cuda_graph)
 
     def __len__(self) -> int:
@@ -126,19 +135,34 @@ class Repeats:
         return self.first.images(rows, take=1)
 
 
+class _Listed(NamedTuple):
+    sha256: str
+    side: int
+    """The shorter one."""
+    is_jpeg: bool
+    photo: Photo
+
+
 class Folder:
     """The pictures under a folder, as they are. Each counts once, with its first caption."""
 
     def __init__(self, path: Path, count: int | None = None, seed: int = 0) -> None:
-        self.path, self._photos = path, list_pictures(path)
-        if len(self._photos) < max(2, count or 0):
+        self.path, photos = path, list_pictures(path)
+        if len(photos) < max(2, count or 0):
             raise UserError(
-                f"{path} holds {len(self._photos)} picture(s), and scoring needs {count or 2}. "
+                f"{path} holds {len(photos)} picture(s), and scoring needs {count or 2}. "
                 "Add pictures, or check the path and --samples."
             )
-        if count:  # Names often follow classes, so the first few would be no fair sample.
-            chosen = chance(Stream.FIXED_PROMPTS, seed).permutation(len(self._photos))[:count]
-            self._photos = [self._photos[number] for number in sorted(chosen)]
+        # In the order of their content, so that no score depends on a file's name.
+        found = map_in_threads(self._listed, photos, "Reading pictures")
+        listed = sorted(found, key=lambda each: (each.sha256, each.photo.captions))
+        if count:
+            chosen = chance(Stream.FIXED_PROMPTS, seed).permutation(len(listed))[:count]
+            listed = [listed[number] for number in sorted(chosen)]
+        self._photos = [each.photo for each in listed]
+        self.photo_ids = np.fromiter((photo_id(each.sha256) for each in listed), np.uint64)
+        self.sides = sorted(each.side for each in listed)
+        self.jpegs = sum(each.is_jpeg for each in listed)
 
     def __len__(self) -> int:
         return len(self._photos)
@@ -167,20 +191,31 @@ class Folder:
             )
         return known[words]
 
-    @cached_property
-    def photo_ids(self) -> NDArray[np.uint64]:
-        hashes = (hashlib.sha256(photo.read()).hexdigest() for photo in self._photos)
-        return np.fromiter(map(photo_id, hashes), np.uint64)
-
     def describe(self) -> dict[str, Any]:
         return {"content": fingerprint(self.photo_ids.tolist()), "photos": len(self)}
 
+    def _listed(self, photo: Photo) -> _Listed:
+        with self._reading(photo):
+            image = decode(data := photo.read())
+        is_jpeg = data.startswith(JPEG_START)
+        return _Listed(hashlib.sha256(data).hexdigest(), min(image.size), is_jpeg, photo)
+
     def _decode(self, row: int) -> Image.Image:
-        try:
+        with self._reading(self._photos[row]):
             return decode(self._photos[row].read())
+
+    @contextmanager
+    def _reading(self, photo: Photo) -> Iterator[None]:
+        try:
+            yield
         except UnusableError as error:
-            name = self.path / self._photos[row].name
+            name = self.path / photo.name
             raise UserError(f"Cannot read {name} ({error}). Replace or remove it.") from None
+
+
+def crop_side_for(side: int) -> int:
+    """The real crops that pictures of this side are scored against, whatever drew them."""
+    return side if side < SMALLEST_FULL_SIDE else CROP_SIDE
 
 
 class Crops:

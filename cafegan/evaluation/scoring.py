@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +64,8 @@ class Evaluation:
 
     @torch.no_grad()
     @tensor_float32(False)
-    def run(self) -> dict[str, Any]:
+    def run(self, data: str | None = None) -> dict[str, Any]:
+        """`data` names the dataset, for the people who read the result."""
         self.passes.run(self.pictures, self.collectors, "Scoring")
         # The real features that other metrics keep also give the Fréchet metrics' moments.
         order = sorted(self._plans, key=lambda name: name in FRECHET_METRICS)
@@ -77,6 +79,12 @@ class Evaluation:
                     f"Not comparable with published figures, which use {usual:,} samples: {names}."
                 )
         sampling = {"samples": samples, "seed": self.seed}
+        for name in scored:
+            protocol, own = self._plans[name].protocol, METRICS[name].replaceable
+            if data and "split" in (protocol.get("real") or {}):
+                protocol["data"] = data
+            if source := self.judges.weights.get(own or ""):
+                protocol["weights"] = Path(source).name
         return {
             "metrics": {name: results[name] for name in scored},
             "samples": samples,

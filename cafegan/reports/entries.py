@@ -8,6 +8,7 @@ from cafegan.config.settings import Settings, flatten
 from cafegan.errors import UserError
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.scores import Score, final_scores
+from cafegan.runs.selection import Selection, select
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Entry:
     settings: Settings = field(default_factory=dict)
     """Empty if the run failed before it wrote them."""
     data_fingerprint: str | None = None
-    scores: dict[str, Score] = field(default_factory=dict)
+    scores: list[Score] = field(default_factory=list)
+    selection: Selection | None = None
 
     @classmethod
     def read(cls, run: RunFolder, name: str) -> Self:
@@ -31,6 +33,7 @@ class Entry:
         try:
             own, saved = run.state(), run.checkpoints()
             config = validate(stored) if (stored := run.settings()) else None
+            selection = select(run)
             return cls(
                 name=name,
                 run=run,
@@ -40,7 +43,8 @@ class Entry:
                 total_steps=own.get("total_steps"),
                 settings=flatten(config.public()) if config else {},
                 data_fingerprint=saved[-1].manifest["data"] if saved else None,
-                scores=final_scores(run),
+                scores=final_scores(run, selection),
+                selection=selection,
             )
         except UserError as error:
             return cls(name, run, "unreadable", str(error))

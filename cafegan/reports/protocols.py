@@ -1,35 +1,56 @@
-"""Which scores may be compared, and words for how the others differ."""
+"""Words for how the protocols of scores differ."""
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from cafegan.config.settings import flatten
+from cafegan.runs.protocols import Protocol, identity, real_side, terms
 
-# Each model is scored against crops of its own size, so this may differ within a comparison.
-CROP_SIZE = "real.crop_size"
+__all__ = ["Protocol", "describe", "headings", "identity"]
 
-Protocol = Mapping[str, Any]
+# A heading has these even where no other column differs in them.
+UNUSUAL = ("split", "truncation", "weights")
 
 
-def identity(protocol: Protocol) -> str:
-    """Equal for scores that can be compared."""
-    terms = {name: value for name, value in flatten(protocol).items() if name != CROP_SIZE}
-    return json.dumps(terms, sort_keys=True)
-
-
-def crop_size(protocol: Protocol) -> int | None:
-    return flatten(protocol).get(CROP_SIZE)
+def headings(metric: str, protocols: Sequence[Protocol], name_data: bool = False) -> list[str]:
+    """A title for each of one metric's distinct protocols, with what sets it apart."""
+    words = [_words(protocol) for protocol in protocols]
+    telling = [
+        name
+        for name in _words({})
+        if name in UNUSUAL or (name_data and name == "data") or len({w[name] for w in words}) > 1
+    ]
+    titles = [[own[name] for name in telling if own[name]] for own in words]
+    for title, protocol, alike in zip(titles, protocols, _alike(titles, protocols), strict=True):
+        if len(alike) > 1:  # As with two datasets of one name.
+            title.append(describe(protocol, alike))
+    return [f"{metric} ({', '.join(title)})" if title else metric for title in titles]
 
 
 def describe(protocol: Protocol, unlike: Sequence[Protocol] = ()) -> str:
     """Its terms, or only those in which it differs from any of `unlike`."""
-    others = [flatten(other) for other in unlike]
+    others = [terms(other) for other in unlike]
     return ", ".join(
         f"{name} {_brief(value)}"
-        for name, value in flatten(protocol).items()
-        if name != CROP_SIZE and (not others or any(other.get(name) != value for other in others))
+        for name, value in terms(protocol).items()
+        if not others or any(other.get(name) != value for other in others)
     )
+
+
+def _words(protocol: Protocol) -> dict[str, str]:
+    real, truncation = real_side(protocol), protocol.get("truncation", "")
+    return {
+        "data": protocol.get("data") or _brief(real.get("content", "")),
+        "split": "" if real.get("split", "test") == "test" else f"{real['split']} split",
+        "crops": f"{real['crop_size']} px" if "crop_size" in real else "",
+        "samples": f"{protocol.get('samples', 0):,} samples",
+        "seed": f"seed {protocol.get('seed')}",
+        "truncation": f"truncation {str(truncation).lower()}" if truncation != "" else "",
+        "weights": protocol.get("weights", ""),
+    }
+
+
+def _alike(titles: Sequence[list[str]], protocols: Sequence[Protocol]) -> list[list[Protocol]]:
+    pairs = list(zip(titles, protocols, strict=True))
+    return [[protocol for other, protocol in pairs if other == title] for title in titles]
 
 
 def _brief(value: object) -> str:

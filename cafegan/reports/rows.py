@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from cafegan.config.data import location_name
+from cafegan.config.data import location_name, without_query
 from cafegan.config.resolve import resolve
 from cafegan.config.settings import Settings, flag, flatten
 from cafegan.errors import UserError
@@ -16,7 +16,7 @@ from cafegan.reports.entries import Entry
 INCIDENTAL = {"run", "seed", "device", "compile", "backend", "zero_stage", "workers", "wandb"}
 INCIDENTAL |= {"hang_seconds", "log_every", "sample_every", "eval_every", "eval_samples"}
 INCIDENTAL |= {"eval_data", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"}
-INCIDENTAL |= {"milestones", "micro_batches", "cuda_graph"}
+INCIDENTAL |= {"milestones", "micro_batches", "cuda_graph", "sample_prompts"}
 PRESET_CHOICES = ("recipe", "size", "data")
 
 
@@ -75,7 +75,9 @@ def spelt(value: Any) -> str:
     """A value as it is typed after a flag."""
     if isinstance(value, list | tuple):
         return " ".join(map(spelt, value))
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return without_query(str(value))
 
 
 def _settle(settings: Settings, others: Sequence[Settings]) -> None:

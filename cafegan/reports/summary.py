@@ -3,20 +3,23 @@
 import json
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from cafegan.config.metrics import METRICS, Metric
-from cafegan.reports import protocols
 from cafegan.reports.entries import Entry
-from cafegan.reports.protocols import Protocol
+from cafegan.reports.protocols import headings
 from cafegan.reports.rows import Row, spelt
 from cafegan.reports.sheets import Cell, Record, Sheet
+from cafegan.runs.protocols import Protocol, grouped_names, identity, real_side, reference_in_words
 from cafegan.runs.scores import Score
 
 ARROWS = {"lower": " ↓", "higher": " ↑", None: ""}
 UNKNOWN_METRIC = Metric("", None, 4)
+# An evaluation's notes that the table says in its own words, or that only a terminal needs.
+ROUTINE_NOTES = ("Not comparable", "fid-galip only", "The detector", "Scored on the train")
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,6 @@ class Column:
 
     name: str
     protocol: Protocol
-    rivals: Sequence[Protocol]
-    """The same metric's other protocols."""
     title: str
 
     @property
@@ -34,9 +35,8 @@ class Column:
         return METRICS.get(self.name, UNKNOWN_METRIC)
 
     def score(self, entry: Entry) -> Score | None:
-        score = entry.scores.get(self.name)
-        same = score and protocols.identity(score.protocol) == protocols.identity(self.protocol)
-        return score if same else None
+        own = self.name, identity(self.protocol)
+        return next((s for s in entry.scores if (s.metric, identity(s.protocol)) == own), None)
 
     def counted(self, row: Row) -> list[Score]:
         """The finished runs' scores. A seed counts once, as its second run is no new draw."""
@@ -49,19 +49,17 @@ class Column:
 
 def columns_of(rows: Sequence[Row]) -> list[Column]:
     found: dict[str, dict[str, Protocol]] = {name: {} for name in METRICS}
-    for entry in (entry for row in rows for entry in row.entries):
-        for name, score in entry.scores.items():
-            kinds = found.setdefault(name, {})
-            kinds.setdefault(protocols.identity(score.protocol), score.protocol)
+    for score in (score for row in rows for entry in row.entries for score in entry.scores):
+        kinds, key = found.setdefault(score.metric, {}), identity(score.protocol)
+        kinds[key] = {**score.protocol, **kinds.get(key, {})}  # An older one may lack names.
+    every = [protocol for kinds in found.values() for protocol in kinds.values()]
+    name_data = len({protocol["data"] for protocol in every if "data" in protocol}) > 1
     return [
-        Column(
-            name,
-            protocol,
-            [other for other in kinds.values() if other is not protocol],
-            f"{name} ({number})" if len(kinds) > 1 else name,
-        )
+        Column(name, protocol, title)
         for name, kinds in found.items()
-        for number, protocol in enumerate(kinds.values(), start=1)
+        for protocol, title in zip(
+            kinds.values(), headings(name, list(kinds.values()), name_data), strict=True
+        )
     ]
 
 
@@ -85,7 +83,7 @@ def run_sheet(rows: Sequence[Row]) -> Sheet:
 
     def line(row: Row, entry: Entry) -> list[Cell]:
         progress = f"{entry.step:,}" + (f" of {entry.total_steps:,}" if entry.total_steps else "")
-        scored_at = ", ".join({f"{score.step:,}" for score in entry.scores.values()})
+        scored_at = ", ".join({f"{score.step:,}" for score in entry.scores})
         figures = [c.figure(score.value) if (score := c.score(entry)) else "" for c in columns]
         facts = [entry.name, row.label, spelt(entry.seed), entry.standing, progress, scored_at]
         return list(map(Cell, facts + figures))
@@ -128,37 +126,48 @@ def _standings(row: Row) -> str:
 
 
 def _notes(rows: Sequence[Row], columns: Sequence[Column]) -> Iterator[str]:
+    """What could mislead comes first, and then one note on the method."""
     if not columns:
         yield "No run has a score yet. `cafegan evaluate RUN --data DATA` gives it one."
         return
-    yield "Mean ± sample standard deviation over the seeds whose runs have finished."
-    remarks: dict[str, list[str]] = {}
-    for column in columns:
-        if column.rivals:
-            terms = protocols.describe(column.protocol, column.rivals) or "fewer terms"
-            yield f"{column.title} has {terms}. Do not compare it with another {column.name}."
-        for remark in _remarks(column, rows):
-            remarks.setdefault(remark, []).append(column.title)
-    for remark, titles in remarks.items():
-        yield f"{', '.join(titles)}: {remark}"
+    yield from _warnings(rows, columns)
+    finished = [e.selection for row in rows for e in row.entries if e.selection and e.scores]
+    rules = dict.fromkeys(
+        f"best checkpoint by {s.metric} on the {s.split} split" if s.split else "last checkpoint"
+        for s in finished
+    )
+    method = [f"Mean ± sample deviation over finished seeds, at each run's {' or '.join(rules)}."]
+    for fact, titles in grouped_names({c.title: _method(c) for c in columns}).items():
+        method.append(f"{titles}: {fact}." if len(columns) > 1 else f"{fact}.")
+    if any(c.protocol.get("samples", 0) < c.metric.usual_samples for c in columns):
+        method.append("Published figures use more samples, and are not comparable.")
+    yield " ".join(method)
+
+
+def _method(column: Column) -> str:
+    reference = reference_in_words(column.protocol)
+    return f"{column.protocol.get('samples', 0):,} samples" + (reference and f", on {reference}")
+
+
+def _warnings(rows: Sequence[Row], columns: Sequence[Column]) -> Iterator[str]:
+    remarks: dict[str, dict[str, None]] = defaultdict(dict)
+    for row, column in product(rows, columns):
+        for entry in row.entries:
+            if score := column.score(entry):
+                own = [note for note in score.notes if not note.startswith(ROUTINE_NOTES)]
+                split = entry.selection and entry.selection.split
+                if split and split == real_side(score.protocol).get("split"):
+                    own.append(
+                        f"Its checkpoint was chosen on the {split} split, which flatters it."
+                    )
+                for remark in own:
+                    remarks[remark][row.label] = None
+    for remark, labels in remarks.items():
+        yield f"{'; '.join(labels)}: {remark}"
     for row in rows:
         seeds = Counter(entry.seed for entry in row.entries if entry.state == "finished")
         for seed in (seed for seed, count in seeds.items() if count > 1):
             yield f"Several runs of {row.label} have the seed {seed}. Only the first counts."
-
-
-def _remarks(column: Column, rows: Sequence[Row]) -> list[str]:
-    scored = [(row, s) for row in rows for entry in row.entries if (s := column.score(entry))]
-    remarks = [note for _, score in scored for note in score.notes]
-    if samples := column.protocol.get("samples"):
-        remarks.insert(0, f"{samples:,} samples.")
-    sides: dict[int | None, dict[str, None]] = {}
-    for row, score in scored:
-        sides.setdefault(protocols.crop_size(score.protocol), {})[row.label] = None
-    if len(sides) > 1:
-        each = [f"{side} px for {' and '.join(labels)}" for side, labels in sides.items()]
-        remarks.append(f"The real crops differ in size: {'; '.join(each)}.")
-    return list(dict.fromkeys(remarks))
 
 
 def _records(row: Row, columns: Sequence[Column]) -> list[Record]:
@@ -166,6 +175,7 @@ def _records(row: Row, columns: Sequence[Column]) -> list[Record]:
 
     def record(name: str, scores: Sequence[Score]) -> Record:
         mean, deviation = mean_and_deviation(scores)
+        weights = [{"step": score.step, "sha256": score.weights} for score in scores]
         return {
             "model": row.label,
             "runs": _standings(row),
@@ -173,7 +183,7 @@ def _records(row: Row, columns: Sequence[Column]) -> list[Record]:
             "mean": mean,
             "std": deviation,
             "seeds": len(scores),
-            "protocol": json.dumps(scores[0].protocol) if scores else "",
+            "protocol": json.dumps(scores[0].protocol | {"of": weights}) if scores else "",
             "notes": " ".join(scores[0].notes) if scores else "",
         }
 

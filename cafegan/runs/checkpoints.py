@@ -1,8 +1,7 @@
-"""Checkpoints on disk: listing, verifying and choosing among them."""
+"""Checkpoints on disk: listing, verifying and deleting them."""
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +16,6 @@ from cafegan.errors import UserError
 from cafegan.storage import (
     NewerFormatError,
     file_hash,
-    fingerprint,
     partial_name,
     read_manifest,
     remove,
@@ -30,6 +28,7 @@ GENERATOR_FILE = "generator.safetensors"
 TRAINING_FILE = "training.safetensors"
 TENSOR_FILES = (GENERATOR_FILE, TRAINING_FILE)
 SCORES_FILE = "scores.json"
+KEEP_FILE = "keep"
 RANKING_METRIC = "fid-galip"
 
 
@@ -50,12 +49,25 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
+        stored = self.manifest["config"]
         try:
-            return validate(migrated(flatten(self.manifest["config"])))
+            return validate(migrated(flatten(stored)) | {"run": self.path.parent.parent})
         except UserError as error:
             raise UserError(
                 f"{self.path} may be from a later release. Upgrade cafegan.\n{error}"
             ) from None
+
+    @property
+    def weights_hash(self) -> str:
+        return str(self.manifest["files"][GENERATOR_FILE])
+
+    @property
+    def is_kept(self) -> bool:
+        return (self.path / KEEP_FILE).exists()
+
+    def keep(self) -> None:
+        """From now on, only the user removes it."""
+        (self.path / KEEP_FILE).touch()
 
     def damage(self, files: Sequence[str] = TENSOR_FILES) -> str | None:
         """What is wrong with these files, if anything is."""
@@ -93,7 +105,7 @@ def seal(folder: Path, step: int, config: Config, data_fingerprint: str) -> None
         "step": step,
         "data": data_fingerprint,
         "files": {name: file_hash(folder / name) for name in TENSOR_FILES},
-        "config": config.model_dump(mode="json"),
+        "config": config.model_dump(mode="json", exclude={"run"}),
     }
     write_manifest(folder / MANIFEST, "checkpoint", manifest)
 
@@ -106,35 +118,6 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     """Oldest first."""
     found = [Checkpoint(p) for p in folder.glob("step-*") if _step_in_name(p) is not None]
     return sorted(found, key=lambda checkpoint: checkpoint.step)
-
-
-def best(checkpoints: Sequence[Checkpoint]) -> tuple[Checkpoint, float] | None:
-    """The lowest FID among the checkpoints that were scored in the same way as the latest."""
-    return next(iter(_best_by_protocol(checkpoints)), None)
-
-
-def _best_by_protocol(checkpoints: Sequence[Checkpoint]) -> list[tuple[Checkpoint, float]]:
-    """The latest protocol's comes first."""
-    scored = defaultdict(list)
-    for checkpoint in reversed(checkpoints):
-        if scores := checkpoint.scores:
-            score = scores["metrics"][RANKING_METRIC]
-            scored[fingerprint(scores["protocols"])].append((checkpoint, score))
-    return [min(reversed(pairs), key=lambda pair: pair[1]) for pairs in scored.values()]
-
-
-def expendable(
-    checkpoints: Sequence[Checkpoint], newest: int, milestones: int, total_steps: int
-) -> list[Checkpoint]:
-    """All but the newest, the best under each protocol, and the first at or past each milestone.
-
-    A GAN can collapse with finite losses, and then the newest few are all useless.
-    """
-    kept = set(checkpoints[-newest:])
-    kept.update(winner for winner, _ in _best_by_protocol(checkpoints))
-    for number in range(1, milestones + 1):
-        kept.update([c for c in checkpoints if c.step * milestones >= number * total_steps][:1])
-    return [checkpoint for checkpoint in checkpoints if checkpoint not in kept]
 
 
 def _step_in_name(path: Path) -> int | None:

@@ -27,7 +27,14 @@ from cafegan.runs.checkpoints import (
     seal,
 )
 from cafegan.runs.log import MetricsLog
-from cafegan.storage import atomic, read_manifest, remove_partials, write_manifest, write_text
+from cafegan.storage import (
+    atomic,
+    fingerprint,
+    read_manifest,
+    remove_partials,
+    write_manifest,
+    write_text,
+)
 
 State = Literal["created", "starting", "running", "finished", "stopped", "failed"]
 
@@ -88,7 +95,8 @@ class RunFolder:
                     f"{self.path} is not a run, and its {path.name} would be overwritten. "
                     "Choose another --run."
                 )
-        write_manifest(self.state_file, "run", {"id": uuid.uuid4().hex[:12], "state": "created"})
+        first = {"id": uuid.uuid4().hex[:12], "place": _place(self.path), "state": "created"}
+        write_manifest(self.state_file, "run", first)
 
     @contextmanager
     def hold(self) -> Iterator[None]:
@@ -108,7 +116,15 @@ class RunFolder:
             yield
 
     def state(self) -> dict[str, Any]:
-        return read_manifest(self.state_file, "run")
+        """A copied or moved run has an id of its own, and none of the original's processes."""
+        state, here = read_manifest(self.state_file, "run"), _place(self.path)
+        if "place" not in state:  # Version 1 had its path among the settings.
+            written = read_settings(self.config_file) if self.config_file.exists() else {}
+            state["place"] = _place(Path(written.get("run") or self.path))
+        if state["place"] != here:
+            state |= {"id": fingerprint([state["id"], here])[:12], "place": here}
+            state |= {"state": "stopped"} if state["state"] in ("starting", "running") else {}
+        return state
 
     def set_state(self, state: State, **fields: Any) -> None:
         writer = {"host": socket.gethostname(), "pid": os.getpid(), "updated": time.time()}
@@ -118,10 +134,14 @@ class RunFolder:
     def settings(self) -> Settings:
         """Empty until the run has written them."""
         written = self.exists() and self.config_file.exists()
-        return migrated(read_settings(self.config_file)) if written else {}
+        stored = read_settings(self.config_file) | {"run": self.path} if written else {}
+        if stored and "batch_norm_group" not in stored:  # Version 1's group is its checkpoint's.
+            whole = [c for c in self.checkpoints() if not c.damage(files=())]
+            stored |= {"micro_batches": whole[-1].config.micro_batches} if whole else {}
+        return migrated(stored)
 
     def write_config(self, config: Config) -> None:
-        write_text(self.config_file, to_yaml(config))
+        write_text(self.config_file, to_yaml(config, exclude={"run"}))
 
     def shards(self) -> dict[str, str]:
         """The hash of each shard that it trains on, by which a changed one can be named."""
@@ -165,3 +185,7 @@ class RunFolder:
                 aside = f"damaged-{checkpoint.path.name}-{uuid.uuid4().hex[:4]}"
                 checkpoint.path.rename(self.checkpoint_folder / aside)
         self.log.rewind(step)
+
+
+def _place(path: Path) -> str:
+    return fingerprint(str(path.resolve()))[:12]

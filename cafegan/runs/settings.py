@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from cafegan.config.data import CROP_SIDE
+from cafegan.config.migrate import migrated
 from cafegan.config.resolve import differences, merge, resolve, validate
 from cafegan.config.schema import Config
-from cafegan.config.settings import Settings, flag, flatten
+from cafegan.config.settings import Settings, flag, flatten, read_settings
+from cafegan.console import say
 from cafegan.errors import UserError
 from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
@@ -12,9 +15,33 @@ from cafegan.runs.stored import Description, find_model
 
 # These suit the machine that a run was on, so a fork does not inherit them.
 OF_THE_MACHINE = {"device", "workers", "compile", "cuda_graph", "precision", "micro_batches"}
+# The papers' ablation shows 256 px pictures to a CLIP of 224.
+LEAST_SHARE_SEEN = 224 / 256
 DESCRIBES_A_RUN = {"data", "recipe", "size", "init", "start_from"}
+# A file with all of these was written by a run, and not by hand.
+WHOLE = {"recipe", "size", "model.generator.channels", "loss.penalty_power", "optim.beta2"}
 # A warm start can add these parts to a generator and leave its pictures as they were.
 ADDABLE = ("project_text", "text_in_stem", "fusion_attention", "up_attention")
+
+
+def with_file(path: Path, flags: Settings) -> Settings:
+    """Flags win over a `--config` file, which may be the whole settings of an earlier run."""
+    written, flags = merge(read_settings(path)), merge(flags)
+    if not written.keys() >= WHOLE:
+        return merge(written, flags)
+    written, run = migrated(written), RunFolder(path.parent)
+    if run.exists() and path.name == run.config_file.name:
+        written["run"] = run.path  # Wherever it has been copied or moved to.
+    if all(flags.get(name, written[name]) == written[name] for name in ("recipe", "size")):
+        return merge(written, flags)
+    # The file spells out its own presets, which would bury the ones that the flags name.
+    preset = {name: written.get(name) for name in ("recipe", "size", "data")}
+    usual = flatten(resolve(preset).model_dump(mode="json"))
+    whole = flatten(validate(written | {"run": "."}).model_dump(mode="json", exclude={"run"}))
+    own = {name: value for name, value in whole.items() if value != usual[name]}
+    if kept := [flag(name) for name in own if name not in flags]:
+        say(f"The new presets apply, except where {path} left its own: {', '.join(kept)}.")
+    return merge(preset, own, flags)
 
 
 def settings_for_run(chosen: Settings) -> Config:
@@ -30,12 +57,40 @@ def settings_for_run(chosen: Settings) -> Config:
     if stored and (run.checkpoints() or not chosen.keys() & DESCRIBES_A_RUN):
         if chosen.get("precision") == "auto":  # It was decided at the first start, and holds.
             del chosen["precision"]
-        return validate(merge(stored, chosen, {"run": run.path}))
+        config = validate(merge(stored, chosen, {"run": run.path}))
+        return config if run.checkpoints() else _with_matching_sizes(config)
     if chosen.get("start_from"):
         parent = Checkpoint(Path(chosen["start_from"]).expanduser()).config
         inherited = flatten(parent.model_dump(exclude={"init", *OF_THE_MACHINE}))
         return validate(merge(inherited, chosen))
-    return _new({"data": stored.get("data")} | chosen)
+    return _with_matching_sizes(_new({"data": stored.get("data")} | chosen))
+
+
+def _with_matching_sizes(config: Config) -> Config:
+    """G, the real crops and D's input must hold the same detail. A begun run is left as it is."""
+    model = config.model
+    side, crop, seen = model.generator.side, model.crop_size, model.clip.image_size
+    draws = f"G draws {side} px"
+    if side > CROP_SIDE:
+        raise UserError(
+            f"{draws}, but a crop holds at most {CROP_SIDE} px of its photo's detail. "
+            f"End --model.generator.resolutions at {CROP_SIDE} or less."
+        )
+    if crop < side:
+        raise UserError(
+            f"{draws}, but would train on {crop} px crops, enlarged. Give --model.crop-size {side}."
+        )
+    if model.discriminator.reads == "clip" and side * LEAST_SHARE_SEEN > seen:
+        raise UserError(
+            f"{draws}, but D would see it shrunk to {seen} px. Raise --model.clip.image-size to "
+            "match, or choose another --size."
+        )
+    if model.discriminator.reads == "clip" and side < LEAST_SHARE_SEEN * min(crop, seen):
+        raise UserError(
+            f"{draws}, but D would see sharper photos, at {min(crop, seen)} px. "
+            f"Give --model.crop-size {side}."
+        )
+    return config
 
 
 def _new(chosen: Settings) -> Config:

@@ -1,5 +1,6 @@
 """Finding the generator that a name means: a run, a checkpoint, an export or a hub's model."""
 
+import json
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -8,12 +9,15 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from cafegan.config.hub import is_hub_name
+from cafegan.config.migrate import with_old_colours
 from cafegan.config.schema import Config, ModelConfig
+from cafegan.config.settings import flatten, nest
 from cafegan.console import say
 from cafegan.errors import UserError
 from cafegan.runs import checkpoints
 from cafegan.runs.checkpoints import GENERATOR_FILE, Checkpoint
 from cafegan.runs.folder import RunFolder
+from cafegan.runs.selection import select
 from cafegan.storage import read_manifest
 
 EXPORT_MANIFEST = "config.json"
@@ -62,13 +66,19 @@ def find_model(model: str | PathLike[str]) -> StoredModel:
         return _from_checkpoint(Checkpoint(path))
     if (path / EXPORT_MANIFEST).is_file():
         try:
-            return StoredModel(path, Description(**read_manifest(path / EXPORT_MANIFEST, "model")))
+            return StoredModel(path, _description(path / EXPORT_MANIFEST))
         except ValidationError:
             raise UserError(f"{path / EXPORT_MANIFEST} is damaged. Export it again.") from None
     if path.suffix in (".pth", ".pt") and path.is_file():
         raise UserError(f"{path} may be from the public code. Convert it with `cafegan import`.")
     problem = "is not a model" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}. Give a run, one of its checkpoints or an exported folder.")
+
+
+def _description(file: Path) -> Description:
+    fields = flatten(read_manifest(file, "model"))
+    first_version = json.loads(file.read_bytes())["version"] == 1
+    return Description(**nest(with_old_colours(fields) if first_version else fields))
 
 
 def _download(name: str) -> Path:
@@ -86,13 +96,16 @@ def _download(name: str) -> Path:
 
 def _from_run(run: RunFolder) -> StoredModel:
     saved = run.checkpoints()
-    best = checkpoints.best(saved)
-    for checkpoint in [*([best[0]] if best else []), *reversed(saved)]:
+    chosen = select(run)
+    for checkpoint in dict.fromkeys([*([chosen.checkpoint] if chosen else []), *reversed(saved)]):
         if damage := checkpoint.damage([GENERATOR_FILE]):
             say(f"The checkpoint {checkpoint.path} is damaged: {damage}.")
             continue
-        if best and checkpoint == best[0] != saved[-1]:
-            say(f"Using step {checkpoint.step}, which has the best FID. Newest: {saved[-1].path}")
+        if chosen and checkpoint == chosen.checkpoint != saved[-1]:
+            say(
+                f"Using step {checkpoint.step}, which has the best {chosen.metric} on the "
+                f"{chosen.split} split. Newest: {saved[-1].path}"
+            )
         return _from_checkpoint(checkpoint)
     raise UserError(f"The run {run.path} has no usable checkpoint yet. Train it further first.")
 

@@ -1,5 +1,6 @@
 """A run's data, opened and checked against its settings. Imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -13,11 +14,14 @@ from cafegan.runs.folder import RunFolder
 from cafegan.runs.settings import check_fork, check_init, check_resume
 from cafegan.runs.stored import StoredModel, find_model
 
+HELD_OUT = "val", "test"
+
 
 @dataclass(frozen=True)
 class Inputs:
     train: Split
     test: Split | None
+    """What training scores on: the val split if there is one, or else the test split."""
     total_steps: int
     scored: bool
     """Whether the run computes FID."""
@@ -38,12 +42,20 @@ def open_inputs(config: Config, ranks: int) -> Inputs:
             f"--batch-size {config.batch_size} is larger than the dataset, which has "
             f"{train.samples} train samples. Lower it, or add data."
         )
-    held_out = Dataset.open(config.eval_data, bare="test") if config.eval_data else dataset
-    test = held_out.split("test") if config.eval_data or "test" in held_out.splits else None
+    test = held_out_split(config, dataset, ("test",) if config.select_on == "test" else HELD_OUT)
     total_steps = config.total_steps(train.samples)
     return Inputs(
         train, test, total_steps, test is not None and 0 < config.eval_every <= total_steps
     )
+
+
+def held_out_split(config: Config, dataset: Dataset | None, names: Sequence[str]) -> Split | None:
+    """The first of those splits that --eval-data has, or else the run's own `dataset`."""
+    if config.eval_data:
+        given = Dataset.open(config.eval_data, bare="test")
+        return given.split(next((name for name in names if name in given.splits), "test"))
+    dataset = dataset or Dataset.open(config.data or RunFolder(config.run).shapes_folder)
+    return next((dataset.split(name) for name in names if name in dataset.splits), None)
 
 
 def check_batch(config: Config, ranks: int) -> None:

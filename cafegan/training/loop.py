@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from cafegan.config.schema import Config
+from cafegan.console import say
 from cafegan.data.loader import Batch
 from cafegan.errors import CafeganError
 from cafegan.ranks import Ranks
@@ -20,6 +21,9 @@ from cafegan.training.review import Review
 from cafegan.training.saving import Saver, diverged
 from cafegan.training.step import Step
 from cafegan.training.trials import Trials
+
+# Under fp16, a run has diverged once no loss that was read in this many steps was finite.
+OVERFLOWS = 100
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Loop:
     stop: StopRequest
     done: int
     """Steps taken so far. When `run` ends without an error, they are all in a checkpoint."""
+    _overflowing_since: int | None = None
 
     def run(self, batches: Iterator[Batch | CafeganError], total: int) -> bool:
         """Train to step `total`. False if a signal came first."""
@@ -95,10 +100,15 @@ class Loop:
         on_schedule = self.done % self.config.checkpoint_every == 0
         return on_schedule or self.done == total or self.review.scores_at(self.done)
 
-    def _read(self, terms: Terms) -> dict[str, float]:
+    def _read(self, terms: Terms) -> dict[str, float] | None:
         """The losses over all ranks. NaN spreads through the weights, so none can slip by."""
         values = (self.ranks.sum(torch.stack(list(terms.values()))) / self.ranks.count).tolist()
-        if not all(map(math.isfinite, values)):
-            self.ranks.on_main(self.saver.wait)
-            raise diverged(self.done, self.saver.run)
-        return dict(zip(terms, values, strict=True))
+        if all(map(math.isfinite, values)):
+            self._overflowing_since = None
+            return dict(zip(terms, values, strict=True))
+        self._overflowing_since = self._overflowing_since or self.done
+        if self.config.precision == "fp16" and self.done - self._overflowing_since < OVERFLOWS:
+            say(f"Step {self.done} overflowed in fp16, so the loss scaler skipped its update.")
+            return None
+        self.ranks.on_main(self.saver.wait)
+        raise diverged(self.done, self.saver.run)

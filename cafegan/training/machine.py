@@ -11,7 +11,7 @@ from cafegan.config.schema import Config
 from cafegan.console import say
 from cafegan.devices import cores_per_rank, memory_bytes, pick_device, why_no_gpu
 from cafegan.errors import UserError
-from cafegan.launchers import launcher_was_told
+from cafegan.launchers import launcher_was_told, separate_compile_caches
 from cafegan.models.networks import Networks
 from cafegan.ranks import Ranks
 from cafegan.training.step import autocast
@@ -31,6 +31,7 @@ def join(config: Config) -> Ranks:
     if config.device == "auto" and launcher_was_told("cpu"):
         config = config.model_copy(update={"device": "cpu"})
     require_gpu(config)
+    separate_compile_caches()
     return Ranks.join(config.device, timedelta(seconds=config.hang_seconds))
 
 
@@ -48,7 +49,11 @@ def fit_to_machine(config: Config, networks: Networks, ranks: Ranks) -> Config:
         config = config.model_copy(update={"precision": _precision(config, ranks.device)})
     counts = config.micro_batch_counts(ranks.count)
     wanted = config.micro_batches or _micro_batches(config, networks, ranks)
-    parts = next((count for count in counts if count >= wanted), counts[-1])
+    enough = [count for count in counts if count >= wanted] or counts[-1:]
+    # Where it can, each rank keeps whole groups, which need no exchange.
+    share = config.batch_size // ranks.count
+    whole = [count for count in enough if share // count % config.norm_group == 0]
+    parts = (enough if config.micro_batches else whole or enough)[0]
     if config.micro_batches not in (None, parts):
         say(
             f"Each batch is split into {parts} micro-batch(es), not {wanted}, which would cut "

@@ -6,27 +6,30 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from cafegan.config.data import location_name
+from cafegan.config.metrics import METRICS
 from cafegan.config.schema import Config
 from cafegan.console import say
 from cafegan.data.index import Index
 from cafegan.data.order import fixed_prompts
+from cafegan.devices import release_memory
 from cafegan.evaluation.judges import Judges
 from cafegan.evaluation.passes import Passes
-from cafegan.evaluation.pictures import Drawn
+from cafegan.evaluation.pictures import Drawn, crop_side_for
 from cafegan.evaluation.reference import Reference
 from cafegan.evaluation.scoring import Evaluation
 from cafegan.inference.model import draw
 from cafegan.inference.pictures import grid, save_png
 from cafegan.models.noise import truncated
 from cafegan.models.text import TextEncoder
-from cafegan.runs.checkpoints import RANKING_METRIC, checkpoint_name
+from cafegan.runs.checkpoints import checkpoint_name
 from cafegan.runs.folder import RunFolder
 from cafegan.training.average import Average
 from cafegan.training.reporting import refresh_report
 from cafegan.training.saving import Saver
 from cafegan.training.tracking import Tracker
 
-GRID_PROMPTS, GRID_NOISES = 8, 3
+GRID_PROMPTS, GRID_NOISES, GRID_CANDIDATES = 8, 3, 256
 
 
 class Review:
@@ -59,6 +62,7 @@ class Review:
             self._draw(step, average)
         if self.scores_at(step) and not self.ranks.on_main(lambda: saver.checkpoint(step).scores):
             self._score(step, average, saver)
+            release_memory()  # The step needs what scoring and its graph held.
 
     def _due(self, step: int, every: int) -> bool:
         return step > 0 and every > 0 and (step % every == 0 or step == self.total_steps)
@@ -83,8 +87,12 @@ class Review:
             self.truncation,
             self.config.cuda_graph,
         )
-        reference = Reference(index, self.config.model.crop_size)
-        scores = Evaluation(drawn, [RANKING_METRIC], reference, self._judges, self.passes, 0).run()
+        config = self.config
+        reference = Reference(index, crop_side_for(config.model.generator.side))
+        evaluation = Evaluation(
+            drawn, config.scored_metrics, reference, self._judges, self.passes, 0
+        )
+        scores = evaluation.run(location_name(config.eval_data or config.data or "shapes"))
 
         def record() -> None:
             saver.wait()
@@ -94,13 +102,18 @@ class Review:
             refresh_report(self.run)
 
         self.ranks.on_main(record)
-        say(f"Step {step}: {RANKING_METRIC} {scores['metrics'][RANKING_METRIC]:.2f}")
+        figures = [
+            f"{name} {x:.{METRICS[name].decimals}f}" for name, x in scores["metrics"].items()
+        ]
+        say(f"Step {step}: {', '.join(figures)} on the {index.split.name} split")
 
     @cached_property
     def _grid_inputs(self) -> tuple[list[str], Tensor, Tensor]:
         index, noise_width = self.index, self.config.model.generator.noise_width
         # The seed is fixed, so that different runs' grids show the same prompts.
-        chosen = fixed_prompts(index.caption_counts, GRID_PROMPTS * GRID_NOISES, noise_width, 0)
-        captions = list(map(index.caption, chosen.samples, chosen.captions))[:GRID_PROMPTS]
+        chosen = fixed_prompts(index.caption_counts, GRID_CANDIDATES, noise_width, 0)
+        distinct = list(dict.fromkeys(map(index.caption, chosen.samples, chosen.captions)))
+        captions = list(self.config.sample_prompts) or distinct[:GRID_PROMPTS]
+        noise = torch.from_numpy(chosen.noise[: len(captions) * GRID_NOISES])
         text = self.encoder.encode(captions).repeat_interleave(GRID_NOISES, dim=0)
-        return captions, truncated(torch.from_numpy(chosen.noise), self.truncation), text
+        return captions, truncated(noise, self.truncation), text

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from cafegan.config.schema import Config
+from cafegan.data.dataset import Split
 from cafegan.errors import CafeganError, DivergedError
 from cafegan.inference.weights import ModelWeights, storable
 from cafegan.runs.checkpoints import (
@@ -18,10 +19,10 @@ from cafegan.runs.checkpoints import (
     TRAINING_FILE,
     Checkpoint,
     checkpoint_name,
-    expendable,
     seal,
 )
 from cafegan.runs.folder import RunFolder
+from cafegan.runs.selection import expendable
 from cafegan.storage import atomic
 from cafegan.training.average import Average
 from cafegan.training.reporting import refresh_report
@@ -45,13 +46,12 @@ class Saver:
     def __init__(
         self,
         config: Config,
-        data_fingerprint: str,
-        total_steps: int,
+        data: Split,
         companions: ModelWeights,
         writes: bool,
     ) -> None:
         """`companions` is what every generator file of this run holds besides the generator."""
-        self.config, self.data_fingerprint, self.total_steps = config, data_fingerprint, total_steps
+        self.config, self.data = config, data
         self.run, self.companions, self.writes = RunFolder(config.run), companions, writes
         self._pending: Future[None] | None = None
         self._started_at = time.monotonic()
@@ -107,13 +107,12 @@ class Saver:
                 folder.mkdir()
                 for name, tensors in files.items():
                     save_file(tensors, folder / name)
-                seal(folder, number, self.config, self.data_fingerprint)
+                seal(folder, number, self.config, self.data.fingerprint)
         except (OSError, SafetensorError) as error:
             raise CafeganError(
                 f"Could not write {path}: {error}.\nEarlier checkpoints are intact. Free some "
                 "disk space and run the same command to resume."
             ) from None
-        keep = self.config.keep_checkpoints, self.config.milestones, self.total_steps
-        for checkpoint in expendable(self.run.checkpoints(), *keep):
+        for checkpoint in expendable(self.run, self.config.keep_checkpoints, self.data.samples):
             checkpoint.delete()
         refresh_report(self.run)

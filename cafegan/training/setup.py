@@ -12,12 +12,12 @@ from cafegan.data.index import Index
 from cafegan.data.leaks import check_unseen
 from cafegan.errors import UserError
 from cafegan.inference.weights import ModelWeights
-from cafegan.metrics.inception import inception_weights
 from cafegan.models.clip import Clip
 from cafegan.models.networks import Networks
 from cafegan.models.text import TextEncoder, text_encoder
 from cafegan.training.inputs import Inputs
 from cafegan.training.origin import Origin
+from cafegan.training.weights import load_judges
 
 
 @dataclass(frozen=True)
@@ -44,5 +44,5 @@ class Setup:
                 raise UserError("FID needs 2 or more test photos. Add some, or --eval-every 0.")
             cure = "Give held-out photos with --eval-data, or skip FID with --eval-every 0."
             check_unseen(photos, test.photo_ids, cure)
-            inception_weights()  # A failed download should stop the run now, and not hours in.
+            load_judges(config)  # A failed download should stop the run now, and not hours in.
         return cls(clip, networks, encoder, train, test, ModelWeights({}, encoder.tensors, photos))

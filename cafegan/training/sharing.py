@@ -10,10 +10,11 @@ def sharing(config: Config, ranks: int, on_gpus: bool) -> str:
     share, group = config.batch_size // ranks, config.norm_group
     text = f"Each of {ranks} rank(s) gets {share} of the batch's {config.batch_size} samples."
     if config.groups_span_ranks(ranks):
-        whole = config.batch_size // (group * (config.micro_batches or 1))
+        groups = config.batch_size // (group * (config.micro_batches or 1))
+        verdict = "more ranks would not help" if ranks > groups else "that is slow"
         return (
             f"{text} Batch norms take groups of {group}, so ranks wait for one another in each of "
-            f"them, and more ranks would not help. Use {max(1, whole)} rank(s) or a divisor of "
+            f"them, and {verdict}. Use {max(1, groups)} rank(s) or a divisor of "
             "that, or raise --batch-size."
         )
     if on_gpus and (share < 2 * FEWEST_SAMPLES_FOR_A_GPU or share < 2 * group):

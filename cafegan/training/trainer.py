@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from cafegan.config.schema import Config
 from cafegan.console import bar, say, track
-from cafegan.data.captions import CaptionCache
+from cafegan.data.captions import CaptionCache, Embeddings, Encode
 from cafegan.data.loader import Batches
 from cafegan.devices import tensor_float32
 from cafegan.errors import CafeganError, DivergedError, UserError
@@ -84,9 +85,10 @@ def _train(
     run, total = RunFolder(config.run), inputs.total_steps
     steps = range(origin.step, total)
     setup = Setup.load(config, inputs, origin, ranks.device)
-    networks, captions = setup.networks, CaptionCache(setup.train, setup.encoder.identity)
+    networks, encode = setup.networks, partial(_embeddings, setup.encoder)
+    captions = CaptionCache(setup.train, setup.encoder.identity, encode)
     captions.overflow_to(run.caption_folder, networks.generator.text_width)
-    if not _encode_captions(captions, setup.encoder, ranks, stop):
+    if not _encode_captions(captions, encode, ranks, stop):
         return Outcome(steps.start, finished=False)
 
     asked = config
@@ -112,7 +114,7 @@ def _train(
     if ranks.count > 1:
         say(sharing(config, ranks.count, on_gpus=ranks.device.type == "cuda"))
 
-    saver = Saver(config, inputs.train.fingerprint, total, setup.companions, writes=ranks.is_main)
+    saver = Saver(config, inputs.train, setup.companions, writes=ranks.is_main)
     tracker = Tracker(config, ranks.on_main(lambda: run.state()["id"]), enabled=ranks.is_main)
     passes, shown_on = Passes.on(ranks, None, lambda: bool(stop)), setup.test or setup.train
     review = Review(config, total, passes, setup.encoder, shown_on, inputs.scored, tracker)
@@ -139,11 +141,18 @@ def _train(
             progress.settle()
             saver.settle()
         ranks.on_main(saver.wait)
+    if finished:
+        ranks.on_main(saver.checkpoint(total).keep)
     return Outcome(loop.done, finished)
 
 
+@tensor_float32(False)
+def _embeddings(encoder: TextEncoder, captions: list[str]) -> Embeddings:
+    return encoder.encode(captions).numpy()
+
+
 def _encode_captions(
-    captions: CaptionCache, encoder: TextEncoder, ranks: Ranks, stop: StopRequest
+    captions: CaptionCache, encode: Encode, ranks: Ranks, stop: StopRequest
 ) -> bool:
     """Ranks share the shards. False if a signal came first; finished shards are kept."""
     shards = len(captions.index.shard_sizes)
@@ -152,8 +161,7 @@ def _encode_captions(
 
     def fill(shard: int) -> None:
         if shard < shards and not captions.has(shard):
-            with tensor_float32(False):
-                captions.fill(shard, lambda texts: encoder.encode(texts).numpy())
+            captions.fill(shard, encode)
 
     for first in track(range(0, shards, ranks.count), "Encoding captions, once"):
         fill(first + ranks.index)

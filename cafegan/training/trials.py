@@ -1,7 +1,6 @@
 """A fast path is used only once it has given the plain step's gradients sooner, on this machine."""
 
 import copy
-import gc
 from collections.abc import Sequence
 from math import gcd, isfinite
 from typing import NamedTuple, cast
@@ -12,7 +11,8 @@ from torch import Tensor
 from cafegan import graphs
 from cafegan.console import say
 from cafegan.data.loader import Batch
-from cafegan.devices import best_seconds
+from cafegan.devices import best_seconds, release_memory
+from cafegan.errors import UserError
 from cafegan.graphs import describe, is_quicker, milliseconds
 from cafegan.ranks import Ranks
 from cafegan.training.backends.ddp import DdpLearner
@@ -72,7 +72,7 @@ class Trials:
             del path
         times = "; ".join(f"{_named(p)} {milliseconds(time)}" for p, time in seconds.items())
         say(f"Using {_named(self.in_use)}. Gradients took: {times}.")
-        _release_memory()
+        release_memory()
 
     def _reported(self, paths: Paths, own: Result) -> Result:
         result = self._shared(own)
@@ -110,7 +110,7 @@ class _Trial:
         self._tolerances: dict[bool, float] = {}
 
     def of(self, paths: Paths) -> tuple[StepPath | None, Result]:
-        _release_memory()
+        release_memory()
         tolerance = self._tolerance(rounds_otherwise=COMPILED in paths)
         try:
             path: StepPath = Compiled(self.step) if COMPILED in paths else self.step
@@ -125,6 +125,7 @@ class _Trial:
         except Exception as error:  # A compiler or a recording can fail in any way.
             if not paths:
                 raise
+            _check_recovery(paths, error)
             return None, Result(fault=f"failed. {describe(error)}")
         return path, Result(seconds)
 
@@ -181,10 +182,16 @@ def _alone(step: Step) -> Step:
     return alone
 
 
+def _check_recovery(paths: Paths, error: Exception) -> None:
+    """A recording that breaks off can leave CUDA unusable for the rest of the process."""
+    try:
+        release_memory()
+    except RuntimeError:
+        flags = " and ".join(FLAGS[name] for name in paths)
+        raise UserError(
+            f"Trying {_named(paths)} broke CUDA. {describe(error)}\nRun again with {flags}."
+        ) from None
+
+
 def _named(paths: Paths) -> str:
     return " in ".join(paths) or "the plain step"
-
-
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -19,7 +19,14 @@ def load_weights(
     if config.model.discriminator.reads == "resnet":
         resnet_weights(pretrained=config.model.clip.pretrained != RANDOM)
     if config.eval_every:
-        inception_weights()
+        load_judges(config)
     judges = Judges(torch.device("cpu"), own)
     for metric in metrics:
         judges.of(metric)
+
+
+def load_judges(config: Config) -> None:
+    """The networks that score the run while it trains."""
+    inception_weights()
+    if config.select_metric != "fid-galip":
+        Judges(torch.device("cpu")).of(config.select_metric)

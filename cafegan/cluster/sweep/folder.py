@@ -104,7 +104,7 @@ class Sweep:
                 return table, [entry for row in written for entry in row.entries]
 
     def _unscored(self, goal: Goal, run: RunFolder) -> list[str]:
-        held = {name for name, score in final_scores(run).items() if goal.is_met_by(score)}
+        held = {score.metric for score in final_scores(run) if goal.is_met_by(score)}
         return [name for name in self.manifest.metrics if name not in held]
 
     def _rows(self) -> list[Row]:

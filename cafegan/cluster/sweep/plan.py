@@ -19,7 +19,7 @@ from cafegan.reports.rows import INCIDENTAL, spelt
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.settings import settings_for_run
 from cafegan.storage import fingerprint
-from cafegan.training.inputs import open_inputs
+from cafegan.training.inputs import held_out_split, open_inputs
 
 # Length and data are checked against the checkpoints. How often FID is scored decides which
 # checkpoint a run stands for.
@@ -145,15 +145,16 @@ def _runs(out: Path, label: str) -> list[RunFolder]:
 
 
 def _begun_group(out: Path, label: str) -> Settings:
-    """All of a row's seeds share one batch-norm group, which version 1 of a sweep did not name."""
-    saved = [checkpoints[-1] for run in _runs(out, label) if (checkpoints := run.checkpoints())]
+    """Later runs take the earlier ones' batch-norm group, which version 1 did not name."""
+    runs = [*_runs(out, label), *map(RunFolder, sorted(out.glob("runs/*/seed-*")))]
+    saved = (checkpoints[-1] for run in runs if (checkpoints := run.checkpoints()))
     whole = (checkpoint for checkpoint in saved if not checkpoint.damage(files=()))
     return next(({"batch_norm_group": c.config.batch_norm_group} for c in whole), {})
 
 
 def _goal(label: str, config: Config, out: Path, before: dict[str, Settings]) -> Goal:
     inputs, folder = open_inputs(config, 1), folder_name(label)
-    if inputs.test is None:
+    if not (test := held_out_split(config, None, ["test"])):
         raise UserError(f"{config.data} has no test split to score on. Give --eval-data.")
     runs = _runs(out, label)
     saved = [checkpoints[-1] for run in runs if (checkpoints := run.checkpoints())]
@@ -180,7 +181,7 @@ def _goal(label: str, config: Config, out: Path, before: dict[str, Settings]) ->
         folder=folder,
         steps=inputs.total_steps,
         samples=config.eval_samples,
-        scored_on=inputs.test.fingerprint,
+        scored_on=test.fingerprint,
     )
 
 

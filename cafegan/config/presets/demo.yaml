@@ -7,4 +7,5 @@ loss:
   penalty_weight: 10
 optim:
   lr_g: 6e-4
+  lr_d: 2e-3
   beta1: 0.5

@@ -120,4 +120,4 @@ def _data(config: Config, ranks: int) -> str:
     for sample in (0, len(index) - 1):
         index.picture(sample)
     held_out = f"{inputs.test.samples:,}" if inputs.test else "no"
-    return f"{len(index):,} train and {held_out} test samples"
+    return f"{len(index):,} train and {held_out} held-out samples"

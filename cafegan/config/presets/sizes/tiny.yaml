@@ -25,7 +25,7 @@ loss:
   range_weight: 0.3
 optim:
   lr_g: 5e-4
-  lr_d: 2e-3
+  lr_d: 1e-3
 ema:
   half_life: 1600
   ramp: 0.03

@@ -6,14 +6,12 @@ eval_samples: 300
 sample_every: 300
 checkpoint_every: 300
 rows:
-  cafegan:
-    optim.lr_d: 1e-3
+  cafegan: {}
   cafegan-plus:
     recipe: cafegan-plus
     steps: 450
     eval_every: 150
   galip without EMA:
     recipe: galip
-    optim.lr_d: 1e-3
     ema.half_life: 0
 metrics: [fid-galip, fd-dinov2, r-precision, clipsim, diversity]
