@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -12,9 +13,54 @@ QUIET = (
     *("--disable-background-networking", "--disable-component-update", "--window-size=1300,900"),
     "--host-resolver-rules=MAP * ~NOTFOUND",
 )
+DESKTOP, PHONE = (1300, 900), (390, 664)
 
 
 class Browser(webdriver.Chrome):
+    def visit(self, file, size=DESKTOP):
+        self.resize(size)
+        self.get(file.as_uri())
+
+    def resize(self, size):
+        """A small window is a phone's, on which `click` is a finger's tap."""
+        self.is_phone = min(size) < 600
+        screen = {"width": size[0], "height": size[1], "deviceScaleFactor": 1}
+        self.execute_cdp_cmd(
+            "Emulation.setDeviceMetricsOverride", screen | {"mobile": self.is_phone}
+        )
+        self.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": self.is_phone})
+
+    def box(self, selector):
+        """Where it lies in the window, once it has been scrolled to."""
+        script = """const found = document.querySelector(arguments[0]);
+            found.scrollIntoView({block: "nearest"});
+            return found.getBoundingClientRect().toJSON()"""
+        return self.execute_script(script, selector)
+
+    def middle(self, selector):
+        box = self.box(selector)
+        return {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+
+    def mouse(self, kind, spot, **details):
+        self.execute_cdp_cmd("Input.dispatchMouseEvent", {"type": kind, **spot, **details})
+
+    def finger(self, kind, *spots, **details):
+        touch = {"type": kind, "touchPoints": spots, **details}
+        self.execute_cdp_cmd("Input.dispatchTouchEvent", touch)
+
+    def click(self, selector, again_after=None):
+        """A second click carries its own time, which a busy machine cannot stretch."""
+        spot, started = self.middle(selector), time.time()
+        for delay in filter(lambda delay: delay is not None, (0, again_after)):
+            time.sleep(max(started + delay - time.time(), 0))
+            when = {"timestamp": started + delay}
+            if self.is_phone:
+                self.finger("touchStart", spot, **when)
+                self.finger("touchEnd", **when)
+            else:
+                for kind in ("mousePressed", "mouseReleased"):
+                    self.mouse(kind, spot, button="left", clickCount=1, **when)
+
     def one(self, selector):
         return self.find_element("css selector", selector)
 

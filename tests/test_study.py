@@ -5,10 +5,11 @@ import csv
 import io
 import json
 import re
+import time
 
 import numpy as np
 import pytest
-from browsing import chromium
+from browsing import DESKTOP, PHONE, chromium
 from helpers import command, refusal, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
@@ -142,49 +143,122 @@ def test_a_study_that_cannot_work_is_refused(tmp_path, folders, trained, shapes,
     assert not (tmp_path / "new").exists()
 
 
-def test_a_participant_takes_the_study_in_a_browser(tmp_path, folders, capsys):
-    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:4]))
-    study, downloads = tmp_path / "study", tmp_path / "downloads"
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
+@pytest.fixture(scope="module")
+def browser(downloads):
+    with chromium(downloads) as browser:
+        yield browser
+
+
+def left_is_red(browser, count):
+    wait_until(lambda: browser.texts("#count") == [count], seconds=20)
+    script = (
+        "return document.querySelector('canvas').getContext('2d').getImageData(9, 9, 1, 1).data[0]"
+    )
+    return browser.execute_script(script) > 200
+
+
+def look():
+    time.sleep(0.51)
+
+
+def saved_file(browser, downloads):
+    file = downloads / browser.texts("#file")[0]
+    wait_until(lambda: file.exists() and file.stat().st_size, seconds=20)
+    return file
+
+
+def test_a_participant_takes_the_study_by_keys(tmp_path, folders, browser, downloads, capsys):
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:3]))
+    study = tmp_path / "study"
     built(study, *folders[:2], "--prompts", tmp_path / "prompts.txt", "--question", HOSTILE)
-    seen = []
+    seen = set()
 
     def press(*keys):
-        ActionChains(browser).pause(0.25).send_keys(*keys).perform()
+        ActionChains(browser).send_keys(*keys).perform()
 
-    def left_is_red(number):
-        wait_until(lambda: browser.texts("#count") == [f"{number} of 4"], seconds=20)
-        seen.append(browser.one("#prompt").text)
-        script = "return arguments[0].getContext('2d').getImageData(31, 9, 1, 1).data[0]"
-        return browser.execute_script(script, browser.one("#left canvas")) > 200
+    def vote(count, for_red, keys=(Keys.LEFT, Keys.RIGHT)):
+        key = keys[left_is_red(browser, count) != for_red]
+        seen.update(browser.texts("#prompt"))
+        look()
+        press(key)
 
-    with chromium(downloads) as browser:
-        browser.get((study / "study.html").as_uri())
-        assert browser.one("#welcome .large").text == HOSTILE
-        press(Keys.ENTER)
-        press(Keys.LEFT if left_is_red(1) else Keys.RIGHT)
-        press(Keys.RIGHT if left_is_red(2) else Keys.LEFT)  # A slip, which is taken back.
-        left_is_red(3)
-        press(Keys.BACKSPACE)
-        press("1" if left_is_red(2) else "2")
-        before = left_is_red(3), seen[-1]
-        browser.one("#save-early").click()
-        wait_until(lambda: list(downloads.glob("*.json")), seconds=20)
+    browser.visit(study / "study.html")
+    assert browser.texts("#welcome .large") == [HOSTILE]
+    press(Keys.ENTER)
+    vote("1 of 3", for_red=False)  # A slip, which is taken back.
+    press(Keys.BACKSPACE)
+    vote("1 of 3", for_red=True, keys="12")
+    before = left_is_red(browser, "2 of 3"), browser.texts("#prompt")
+    browser.click("#save-early")
+    early = saved_file(browser, downloads)
 
-        browser.refresh()
-        assert (left_is_red(3), seen[-1]) == before
-        press(Keys.RIGHT if before[0] else Keys.LEFT)  # The one vote for green.
-        side = "#left" if left_is_red(4) else "#right"
-        ActionChains(browser).pause(0.25).click(browser.one(side)).perform()
-        wait_until(lambda: len(list(downloads.glob("*.json"))) == 2, seconds=20)
-        browser.refresh()
-        assert (downloads / browser.one("#file").text).exists()
-        assert set(seen) == set(PROMPTS[:4]) and browser.title == "Picture study"
-        browser.assert_quiet()
+    browser.refresh()
+    assert (left_is_red(browser, "2 of 3"), browser.texts("#prompt")) == before
+    vote("2 of 3", for_red=False)
+    vote("3 of 3", for_red=True)
+    final = saved_file(browser, downloads)
+    assert seen == set(PROMPTS[:3]) and browser.title == "Picture study"
+    browser.assert_quiet()
 
-    result = tallied(capsys, study, downloads)
+    result = tallied(capsys, study, early, final)
     (row,) = result["preferences"]
-    assert (row["contender"], row["preferred"], row["votes"]) == ("redmodel", 0.75, 4)
-    assert ["same participant" in why for why in result["left_out"].values()] == [True]
+    assert (row["contender"], row["preferred"], row["votes"]) == ("redmodel", 2 / 3, 3)
+    assert list(result["left_out"]) == [str(early)]
+
+
+@pytest.mark.parametrize("size", [DESKTOP, PHONE])
+def test_a_double_click_is_one_vote_and_the_last_can_be_changed(
+    tmp_path, folders, browser, downloads, capsys, size
+):
+    study = tmp_path / "study"
+    built(study, *folders[:2], "--count", 2)
+    browser.visit(study / "study.html", size)
+
+    def vote(count, for_red):
+        side = "#left" if left_is_red(browser, count) == for_red else "#right"
+        look()
+        browser.click(side, again_after=0.25)
+
+    # Whatever the fonts, Start then lies where a picture will.
+    place = "Object.assign(arguments[0].style, {position: 'fixed', left: '30%', top: '35%'})"
+    browser.execute_script(place, browser.one("#start"))
+    browser.click("#start", again_after=0.25)
+    left_is_red(browser, "1 of 2")
+    pictures = [browser.box(f"#{side} canvas") for side in ("left", "right")]
+    assert pictures[0]["width"] == pictures[1]["width"] >= (230 if size == PHONE else 400)
+    assert all(0 < box["top"] < box["bottom"] < size[1] for box in pictures)
+    assert browser.execute_script("return scrollY") == 0
+
+    vote("1 of 2", for_red=True)
+    vote("2 of 2", for_red=False)
+    slip = saved_file(browser, downloads)
+    # The correction is the later file even on a clock that was set back.
+    browser.execute_script("Date.now = () => 0")
+    look()
+    browser.click("#correct", again_after=0.25)
+    vote("2 of 2", for_red=True)
+    corrected = saved_file(browser, downloads)
+    assert corrected.name == f"{slip.stem}-2.json"
+    browser.assert_quiet()
+
+    assert tallied(capsys, study, slip)["preferences"][0]["preferred"] == 0.5
+    (row,) = tallied(capsys, study, slip, corrected)["preferences"]
+    assert (row["preferred"], row["votes"]) == (1, 2)
+
+
+def test_a_participants_latest_file_counts_even_if_it_is_shorter(tmp_path, folders, capsys):
+    study = tmp_path / "study"
+    key = built(study, *folders[:2], "--count", 4)
+    answer_file(study / "old.json", key, "ann", [0, 0, 0, 0], saved="2030-01-01T12:00:00+02:00")
+    answer_file(study / "corrected.json", key, "ann", [0, 1], saved="2030-01-01T11:00:00Z")
+    (row,) = tallied(capsys, study)["preferences"]
+    assert (row["preferred"], row["votes"]) == (0.5, 2)
+    assert "2 of 4 answers" in refusal(capsys, "study", "tally", study, "--complete-only")
 
 
 def test_the_tally_copes_with_what_comes_back(tmp_path, folders, capsys):
@@ -192,7 +266,7 @@ def test_the_tally_copes_with_what_comes_back(tmp_path, folders, capsys):
     key = built(study, *folders[:2], "--count", 4, "--names", "=ours", "<b>theirs")
     assert "No answers to count" in refusal(capsys, "study", "tally", study)
     answer_file(study / "ann.json", key, "ann", [1, 1, 1, 0], saved="2030-01-01T11:00:00Z")
-    answer_file(study / "ann-early.json", key, "ann", [0, 0], saved="2031-01-01T00:00:00Z")
+    answer_file(study / "ann-early.json", key, "ann", [0, 0], saved="2030-01-01T09:00:00Z")
     answer_file(study / "ann-old.json", key, "ann", [0, 0, 0, 0])
     answer_file(study / "bo.json.txt", key, "bo", [1, 0])
     answer_file(study / "none.json", key, "cy", [])

@@ -43,20 +43,25 @@ def read_returns(key: Key, paths: Sequence[Path], complete_only: bool) -> Return
     usable, left_out = [], {}
     for file in {file.resolve(): file for file in _files(paths)}.values():
         try:
-            if response := _read(key, file, complete_only):
+            if response := _read(key, file):
                 usable.append((file, response))
         except _UnusableError as reason:
             left_out[str(file)] = str(reason)
-    kept: dict[str, tuple[Path, Response]] = {}
-    usable.sort(key=lambda pair: (len(pair[1].answers), pair[1].saved), reverse=True)
+    latest: dict[str, Path] = {}
+    kept = []
+    # An earlier file may be fuller, but it holds answers that were since taken back.
+    usable.sort(key=lambda pair: (pair[1].saved, len(pair[1].answers)), reverse=True)
     for file, response in usable:
-        first = kept.setdefault(response.participant, (file, response))[0]
-        if first != file:
-            left_out[str(file)] = f"it is from the same participant as {first}"
+        if (last := latest.setdefault(response.participant, file)) != file:
+            left_out[str(file)] = f"it is from the same participant as {last}, and is not newer"
+        elif len(response.answers) < (key.trials if complete_only else 1):
+            left_out[str(file)] = f"it has {len(response.answers)} of {key.trials} answers"
+        else:
+            kept.append(response)
     if not kept:
         why = "".join(f" {file}: {reason}." for file, reason in list(left_out.items())[:1])
         raise UserError(f"No answers to count.{why}\nGive the files that this study's page saved.")
-    return Returns([response for _, response in kept.values()], dict(sorted(left_out.items())))
+    return Returns(kept, dict(sorted(left_out.items())))
 
 
 def _files(paths: Sequence[Path]) -> Iterator[Path]:
@@ -67,7 +72,7 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from sorted(filter(Path.is_file, path.rglob("*.json*"))) if path.is_dir() else [path]
 
 
-def _read(key: Key, file: Path, complete_only: bool) -> Response | None:
+def _read(key: Key, file: Path) -> Response | None:
     """None for the key itself, which may lie among the answers."""
     try:
         fields = read_manifest(file, "study")
@@ -88,6 +93,4 @@ def _read(key: Key, file: Path, complete_only: bool) -> Response | None:
     )
     if not fits or not len({a.prompt for a in answers}) == len(answers) <= key.trials:
         raise _UnusableError("it is damaged: its answers do not fit the page")
-    if len(answers) < (key.trials if complete_only else 1):
-        raise _UnusableError(f"it has {len(answers)} of {key.trials} answers")
     return response

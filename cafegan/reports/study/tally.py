@@ -77,4 +77,5 @@ def _notes(key: Key, returns: Returns, found: Sequence[Preference]) -> Iterator[
     if returns.left_out:
         yield f"{len(returns.left_out)} file(s) were left out."
     choices = [answer.choice for response in responses for answer in response.answers]
-    yield f"The left picture got {choices.count('left') / len(choices):.0%} of the votes."
+    first = choices.count("left") / len(choices)
+    yield f"The left picture, which is the upper on a phone, got {first:.0%} of the votes."

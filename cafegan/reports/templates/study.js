@@ -1,12 +1,14 @@
 const byId = (id) => document.getElementById(id);
 const study = JSON.parse(byId("study").textContent);
 const storageKey = `study-${study.study}`;
-// A second press this soon is the same press, and must not answer a pair that nobody saw.
-const SHORTEST_LOOK_MS = 200;
+// A press this soon is the rest of a double click, and must not answer a pair that nobody saw.
+const SHORTEST_LOOK_MS = 500;
+const SAME_SPOT_PX = 40;
 const SIDES = { ArrowLeft: "left", 1: "left", ArrowRight: "right", 2: "right" };
 
 let session = recall();
 let shownAt = null;
+let lastClick = null;
 
 function shuffled(count) {
   const order = [...Array(count).keys()];
@@ -32,6 +34,11 @@ function remember() {
   } catch {
     byId("forgetful").hidden = false;
   }
+}
+
+function changed() {
+  if (session) session.unsaved = true;
+  remember();
   show();
 }
 
@@ -43,12 +50,13 @@ function start() {
     return { prompt, left, right };
   });
   const participant = [...bytes].map((byte) => byte.toString(16).padStart(2, "0")).join("");
-  session = { participant, plan, answers: [] };
-  remember();
+  session = { participant, plan, answers: [], files: 0, savedAt: 0 };
+  changed();
 }
 
 const currentTrial = () => session?.plan[session.answers.length];
-const fileName = () => `answers-${session.participant}.json`;
+// Changed answers get a new name. The browser would leave the old name to the old file.
+const fileName = () => `answers-${session.participant}${session.files > 1 ? `-${session.files}` : ""}.json`;
 
 function show() {
   const trial = currentTrial();
@@ -76,23 +84,31 @@ function show() {
   strip.src = study.strips[trial.prompt];
 }
 
-function choose(choice) {
-  const milliseconds = Math.round(performance.now() - shownAt);
+function choose(choice, event) {
+  // The event's own time, as a busy phone may hand it over much later.
+  const milliseconds = Math.round(event.timeStamp - shownAt);
   if (shownAt === null || milliseconds < SHORTEST_LOOK_MS) return;
   session.answers.push({ ...currentTrial(), choice, milliseconds });
   document.activeElement.blur();
-  remember();
+  changed();
   if (!currentTrial()) save();
 }
 
 function goBack() {
-  session.answers.pop();
-  remember();
+  if (session.answers.pop()) changed();
 }
 
 function save() {
+  if (session.unsaved) {
+    session.unsaved = false;
+    session.files += 1;
+    // The tally takes the latest file, so this must rise even if the clock is set back.
+    session.savedAt = Math.max(Date.now(), session.savedAt + 1);
+    remember();
+  }
+  byId("file").textContent = fileName();
   const { participant, answers } = session;
-  const saved = new Date().toISOString();
+  const saved = new Date(session.savedAt).toISOString();
   const file = { ...study.header, study: study.study, participant, saved, answers };
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob([JSON.stringify(file)], { type: "application/json" }));
@@ -100,21 +116,36 @@ function save() {
   link.click();
 }
 
-byId("start").onclick = start;
-byId("left").onclick = () => choose("left");
-byId("right").onclick = () => choose("right");
-byId("back").onclick = goBack;
-byId("save").onclick = byId("save-early").onclick = save;
-byId("again").onclick = () => {
+function startAgain() {
   if (!confirm(`Is ${fileName()} saved? This page will forget its answers.`)) return;
   session = null;
-  remember();
-};
+  changed();
+}
+
+// The second half of a double click lands on whatever the first half put under the pointer.
+function onClick(id, act) {
+  byId(id).onclick = (event) => {
+    const repeats =
+      lastClick &&
+      event.detail > 0 &&
+      Math.hypot(event.clientX - lastClick.clientX, event.clientY - lastClick.clientY) < SAME_SPOT_PX &&
+      (event.detail > 1 || event.timeStamp - lastClick.timeStamp < SHORTEST_LOOK_MS);
+    if (repeats) return;
+    lastClick = event;
+    act(event);
+  };
+}
+
+onClick("start", start);
+for (const side of ["left", "right"]) onClick(side, (event) => choose(side, event));
+for (const id of ["back", "correct"]) onClick(id, goBack);
+for (const id of ["save", "save-early"]) onClick(id, save);
+onClick("again", startAgain);
 addEventListener("keydown", (event) => {
   if (event.repeat || event.altKey || event.ctrlKey || event.metaKey) return;
   if (!session && event.key === "Enter") start();
   else if (session && event.key === "Backspace") goBack();
-  else if (currentTrial() && event.key in SIDES) choose(SIDES[event.key]);
+  else if (currentTrial() && event.key in SIDES) choose(SIDES[event.key], event);
   else return;
   event.preventDefault();
 });
