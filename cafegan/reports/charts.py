@@ -1,88 +1,133 @@
-"""Curves laid out for inline SVG. A plotting library would cost the trainer seconds a page."""
+"""Which points share a chart, and the form in which the page's script gets them."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
-from cafegan.reports.curves import Curve
+import numpy as np
 
-WIDTH, HEIGHT = 1000, 560
-TICKS = 5
-OUTLIERS = 0.02
-MOST_DOTS = 30
+from cafegan.config.metrics import METRICS
+from cafegan.errors import UserError
+from cafegan.reports import protocols
+from cafegan.reports.curves import Curve, read_curves
+from cafegan.reports.entries import Entry
+from cafegan.reports.protocols import Protocol
+from cafegan.runs.scores import Score, all_scores
 
-
-@dataclass(frozen=True)
-class Axis:
-    low: float
-    high: float
-    ticks: list[float]
-
-    @classmethod
-    def over(cls, low: float, high: float, least_step: float = 0) -> Self:
-        """From one round number to another."""
-        if high - low <= 1e-4 * abs(high) + 1e-30:
-            margin = abs(high) / 100 + (abs(high) < 1e-20)
-            low, high = low - margin, high + margin
-        rough = max((high - low) / TICKS, least_step)
-        power = 10.0 ** math.floor(math.log10(rough))
-        step = next((n * power for n in (1, 2, 5) if n * power >= rough), 10 * power)
-        ticks = [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
-        return cls(ticks[0], ticks[-1], ticks)
-
-    def share(self, value: float) -> float:
-        return (value - self.low) / (self.high - self.low)
+MAIN_CURVES = ("loss/d", "loss/g", "samples_per_second")
+DIGITS = 6
+UNRECORDED = "protocol not recorded"
 
 
 @dataclass(frozen=True)
 class Line:
-    row: int
-    run: str
+    run: int
+    """Its place among the report's runs."""
     curve: Curve
+    logged: int
+    """How many points it had before it was thinned."""
+    unsure: frozenset[int] = frozenset()
+    """The steps of scores whose protocol is lost. No line joins them."""
+
+    def packed(self, exact: bool) -> dict[str, Any]:
+        return {
+            "run": self.run,
+            "gaps": np.diff(self.curve.steps, prepend=0).tolist(),
+            "values": [_number(value, exact) for value in self.curve.values.tolist()],
+            "logged": self.logged,
+            "unsure": sorted(self.unsure),
+        }
 
 
 @dataclass(frozen=True)
 class Chart:
+    name: str
     title: str
     lines: Sequence[Line]
-    x: Axis
-    y: Axis
-    remarks: Sequence[str]
+    is_score: bool = False
+    protocol: Protocol | None = None
 
-    @classmethod
-    def of(cls, title: str, lines: Sequence[Line], remarks: Sequence[str] = ()) -> Self:
-        values = sorted(value for line in lines for _, value in line.curve)
-        skipped = int(len(values) * OUTLIERS)
-        low, high = values[skipped], values[-1 - skipped]
-        # One spike of the gradient penalty would flatten all the rest.
-        if values[-1] - values[0] > 4 * (high - low) > 0:
-            remarks = [*remarks, f"Cut off: the points span {values[0]:.3g} to {values[-1]:.3g}."]
-        else:
-            low, high = values[0], values[-1]
-        last = max(step for line in lines for step, _ in line.curve)
-        return cls(title, lines, Axis.over(0, max(last, 1), 1), Axis.over(low, high), remarks)
+    @property
+    def is_main(self) -> bool:
+        return self.is_score or self.name in MAIN_CURVES
 
-    def across(self, step: float) -> int:
-        return round(WIDTH * self.x.share(step))
-
-    def down(self, value: float) -> int:
-        return round(HEIGHT * (1 - min(max(self.y.share(value), -1), 2)))
-
-    def path(self, line: Line) -> str:
-        return "M" + " ".join(self._points(line))
-
-    def dots(self, line: Line) -> str:
-        """Marks for a curve so short that it might otherwise not show."""
-        few = len(line.curve) <= MOST_DOTS
-        return "".join(f"M{point}h0" for point in self._points(line)) if few else ""
-
-    def _points(self, line: Line) -> list[str]:
-        return [f"{self.across(step)},{self.down(value)}" for step, value in line.curve]
+    def packed(self) -> dict[str, Any]:
+        return {
+            "isScore": self.is_score,
+            "digits": DIGITS,
+            "decimals": METRICS[self.name].decimals if self.name in METRICS else None,
+            "lines": [line.packed(exact=self.is_score) for line in self.lines],
+        }
 
 
-def tick_label(value: float) -> str:
-    for unit, suffix in ((1e6, "M"), (1e3, "k")):
-        if unit <= abs(value) < 1000 * unit:
-            return f"{value / unit:.6g}{suffix}"
-    return f"{value:.6g}"
+def charts_of(entries: Sequence[Entry], most_points: int) -> list[Chart]:
+    """The scores, with a chart for each metric and protocol, and then all else that was logged."""
+    known: dict[str, Protocol] = {}
+    scored: dict[str, dict[str | None, list[Line]]] = {name: {} for name in METRICS}
+    logged: dict[str, list[Line]] = {name: [] for name in MAIN_CURVES}
+    for run, entry in enumerate(entries):
+        curves, scores = read_curves(entry.run.log), _scores(entry)
+        known |= {protocols.identity(score.protocol): score.protocol for score in scores}
+        for name in dict.fromkeys([*METRICS, *(score.metric for score in scores)]):
+            own = [score for score in scores if score.metric == name]
+            in_log = dict(curves.pop(name).points()) if name in curves else {}
+            for kind, line in _score_lines(run, own, in_log):
+                scored.setdefault(name, {}).setdefault(kind, []).append(line)
+        curves.pop("epoch", None)
+        for name, curve in curves.items():
+            logged.setdefault(name, []).append(Line(run, curve.thinned(most_points), len(curve)))
+    return [
+        *(chart for name, kinds in scored.items() for chart in _score_charts(name, kinds, known)),
+        *(Chart(name, name, lines) for name, lines in logged.items() if lines),
+    ]
+
+
+def _scores(entry: Entry) -> list[Score]:
+    try:
+        return all_scores(entry.run)
+    except UserError:  # The table says what is wrong with the run.
+        return []
+
+
+def _score_lines(
+    run: int, scores: Sequence[Score], in_log: Mapping[int, float]
+) -> Iterator[tuple[str | None, Line]]:
+    """One run's scores of one metric, by their protocol's identity, or None if it is lost."""
+    points: dict[str | None, dict[int, float]] = defaultdict(dict)
+    lost, in_training = dict(in_log), set()
+    for score in scores:
+        identity = protocols.identity(score.protocol)
+        points[identity][score.step] = score.value
+        if np.array_equal(in_log.get(score.step, []), score.value, equal_nan=True):
+            lost.pop(score.step, None)
+            in_training.add(identity)
+    # Earlier releases deleted a score's protocol with its checkpoint. Such a score stands,
+    # marked, beside the run's other scores from training, if those have one protocol.
+    home = in_training.pop() if len(in_training) == 1 else None
+    if lost.keys() & points[home].keys():
+        home = None
+    points[home] |= lost
+    for kind, own in points.items():
+        if own:
+            yield kind, Line(run, Curve.of(own), len(own), frozenset(lost if kind == home else ()))
+
+
+def _score_charts(
+    name: str, kinds: Mapping[str | None, list[Line]], known: Mapping[str, Protocol]
+) -> Iterator[Chart]:
+    if recorded := [kind for kind in kinds if kind is not None]:
+        datasets = {protocol["data"] for protocol in known.values() if "data" in protocol}
+        titles = protocols.headings(name, [known[kind] for kind in recorded], len(datasets) > 1)
+        for kind, title in zip(recorded, titles, strict=True):
+            yield Chart(name, title, kinds[kind], is_score=True, protocol=known[kind])
+    if None in kinds:
+        yield Chart(name, f"{name} ({UNRECORDED})", kinds[None], is_score=True)
+
+
+def _number(value: float, exact: bool) -> float | str:
+    """JSON has no NaN or infinity, but JavaScript's Number() reads these words."""
+    if math.isfinite(value):
+        return value if exact else float(f"{value:.{DIGITS}g}")
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

@@ -1,57 +1,69 @@
-"""A run's log, thinned to a fixed number of points without parsing most of it."""
+"""A run's log as curves. Thinning leaves points out, and never makes one up."""
 
-import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
-from statistics import fmean
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from cafegan.runs.log import MetricsLog
 
-LINES_IN_A_POINT = 5
-
-Curve = list[tuple[float, float]]
+POINTS_IN_A_STRETCH = 40
 
 
-def read_curves(log: MetricsLog, points: int, scores: Iterable[str]) -> dict[str, Curve]:
-    """Each point averages a few neighbouring lines. `scores` are rare, and are sought by name."""
-    data = log.path.read_bytes() if log.path.exists() else b""
-    last_line = data.rfind(b"\n", 0, -1) + 1
-    edges = [last_line * number // points for number in range(points + 1)]
-    curves: dict[str, Curve] = defaultdict(list)
-    for start, end in pairwise([*edges, len(data)]):
-        lines = islice(_line_starts(data, start, end), LINES_IN_A_POINT)
-        rows = [_numbers(data, line) for line in lines]
-        for name in dict.fromkeys(name for row in rows for name in row if name != "step"):
-            steps, values = zip(*((r["step"], r[name]) for r in rows if name in r), strict=True)
-            curves[name].append((fmean(steps), fmean(values)))
-    for name in scores:
-        found = list(_places(data, json.dumps(name).encode()))
-        kept = found[:: -math.ceil(len(found) / points) or 1][::-1]
-        rows = [_numbers(data, data.rfind(b"\n", 0, place) + 1) for place in kept]
-        curves[name] = [(row["step"], row[name]) for row in rows if name in row]
-    return {name: curve for name, curve in curves.items() if curve}
+@dataclass(frozen=True)
+class Curve:
+    steps: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, points: dict[int, float]) -> "Curve":
+        steps = np.fromiter(points, np.int64)
+        order = steps.argsort()
+        return cls(steps[order], np.fromiter(points.values(), np.float64)[order])
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def points(self) -> list[tuple[int, float]]:
+        return list(zip(self.steps.tolist(), self.values.tolist(), strict=True))
+
+    def thinned(self, most: int) -> "Curve":
+        """Round steps, which other runs keep too, and a few more: ends, spikes and NaNs."""
+        if len(self) <= most:
+            return self
+        kept = _round_steps(self.steps, most)
+        finite = np.isfinite(self.values)
+        for part in np.array_split(np.arange(len(self)), math.ceil(most / POINTS_IN_A_STRETCH)):
+            kept[part[~finite[part]][:1]] = True
+            if len(good := part[finite[part]]):
+                kept[good[[self.values[good].argmin(), self.values[good].argmax()]]] = True
+        turns = np.flatnonzero(finite[:-1] != finite[1:])
+        for turn in (*turns[:1], *turns[-1:]):
+            kept[turn : turn + 2] = True
+        kept[[0, -1]] = True
+        return Curve(self.steps[kept], self.values[kept])
 
 
-def _line_starts(data: bytes, start: int, end: int) -> Iterator[int]:
-    if start == 0 < end:
-        yield 0
-    for place in _places(data, b"\n", max(start - 1, 0), max(end - 1, 0)):
-        yield place + 1
+def read_curves(log: MetricsLog) -> dict[str, Curve]:
+    found: dict[str, dict[int, float]] = defaultdict(dict)
+    for line in log.path.read_bytes().splitlines() if log.path.exists() else ():
+        try:
+            row = from_json(line)  # Several times as fast as json, and the trainer waits for it.
+        except ValueError:  # A kill or a full disk can cut a line short.
+            continue
+        if isinstance(row, dict) and isinstance(step := row.pop("step", None), int):
+            for name, value in row.items():
+                if isinstance(value, (float, int)):
+                    found[name][step] = value
+    return {name: Curve.of(points) for name, points in found.items()}
 
 
-def _places(data: bytes, word: bytes, start: int = 0, end: int | None = None) -> Iterator[int]:
-    while (place := data.find(word, start, end)) >= 0:
-        yield place
-        start = place + 1
-
-
-def _numbers(data: bytes, start: int) -> dict[str, float]:
-    """The finite numbers of the line at `start`. A line that was cut short has none."""
-    try:
-        row = dict(json.loads(data[start : next(_places(data, b"\n", start), len(data))]))
-    except (ValueError, TypeError):
-        return {}
-    numbers = {k: v for k, v in row.items() if isinstance(v, int | float) and math.isfinite(v)}
-    return numbers if "step" in numbers else {}
+def _round_steps(steps: NDArray[np.int64], most: int) -> NDArray[np.bool_]:
+    """Marks the first step at or after each multiple of a round number."""
+    strides = (digit * 10**power for power in count() for digit in (1, 2, 5))
+    stride = next(s for s in strides if s * most >= steps[-1] - steps[0])
+    return np.diff(steps // stride, prepend=steps[0] // stride) > 0

@@ -1,15 +1,12 @@
 """The report: one page that needs no other file."""
 
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from cafegan.config.metrics import METRICS
 from cafegan.config.settings import flag
-from cafegan.reports import charts, protocols
-from cafegan.reports.charts import Chart, Line
-from cafegan.reports.curves import read_curves
+from cafegan.reports import protocols
+from cafegan.reports.charts import charts_of
 from cafegan.reports.entries import Entry
 from cafegan.reports.frames import WIDEST, Frame, frames_of
 from cafegan.reports.markup import render
@@ -17,14 +14,12 @@ from cafegan.reports.names import plain, short_names
 from cafegan.reports.rows import Row, differing, experiments, group, spelt
 from cafegan.reports.sheets import SIGNATURE, Cell, Sheet, write_files
 from cafegan.reports.summary import columns_of, run_sheet, summary
-from cafegan.runs.checkpoints import RANKING_METRIC
 from cafegan.runs.folder import RunFolder
 from cafegan.storage import write_text
 
 # What all the runs share, and the least and the most that one of them gets.
-POINTS = 2400, 60, 240
+POINTS = 8000, 100, 2500
 FRAMES = 32, 2, 10
-MAIN_CURVES = ("loss/d", "loss/g", "samples_per_second")
 FULL_WIDTH_ROWS = 4
 
 
@@ -42,7 +37,7 @@ def write_report(rows: Sequence[Row], title: str, paths: Sequence[Path]) -> Shee
 
 
 def page(rows: Sequence[Row], title: str) -> str:
-    drawn = _charts(rows)
+    entries = [entry for row in rows for entry in row.entries]
     return render(
         "report.html",
         signature=SIGNATURE,
@@ -54,9 +49,8 @@ def page(rows: Sequence[Row], title: str) -> str:
         runs=run_sheet(rows),
         protocols=_protocols(rows),
         settings=_settings(rows),
-        geometry=charts,
-        main_charts=[drawn.pop(name) for name in (*METRICS, *MAIN_CURVES) if name in drawn],
-        other_charts=list(drawn.values()),
+        charts=charts_of(entries, _share(POINTS, len(entries))),
+        describe=protocols.describe,
         films=_films(rows),
     )
 
@@ -64,25 +58,6 @@ def page(rows: Sequence[Row], title: str) -> str:
 def _share(budget: tuple[int, int, int], among: int) -> int:
     total, least, most = budget
     return max(least, min(most, total // among))
-
-
-def _charts(rows: Sequence[Row]) -> dict[str, Chart]:
-    entries = [(number, entry) for number, row in enumerate(rows) for entry in row.entries]
-    lines: dict[str, list[Line]] = defaultdict(list)
-    kinds: dict[str, set[str]] = defaultdict(set)
-    for number, entry in entries:
-        scored = [scores for c in entry.run.checkpoints() if (scores := c.scores)]
-        for name, protocol in (item for scores in scored for item in scores["protocols"].items()):
-            kinds[name].add(protocols.identity(protocol))
-        curves = read_curves(entry.run.log, _share(POINTS, len(entries)), {RANKING_METRIC, *kinds})
-        for name, curve in curves.items():
-            lines[name].append(Line(number, entry.name, curve))
-    lines.pop("epoch", None)
-    mixed = ["These points come from different protocols or sample counts. Do not compare them."]
-    return {
-        name: Chart.of(name, found, mixed if len(kinds[name]) > 1 else ())
-        for name, found in lines.items()
-    }
 
 
 def _films(rows: Sequence[Row]) -> list[tuple[int, Entry, list[Frame]]]:
