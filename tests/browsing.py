@@ -52,7 +52,7 @@ class Browser(webdriver.Chrome):
         """A second click carries its own time, which a busy machine cannot stretch."""
         spot, started = self.middle(selector), time.time()
         for delay in filter(lambda delay: delay is not None, (0, again_after)):
-            time.sleep(max(started + delay - time.time(), 0))
+            time.sleep(delay)
             when = {"timestamp": started + delay}
             if self.is_phone:
                 self.finger("touchStart", spot, **when)

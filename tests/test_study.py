@@ -224,6 +224,9 @@ def test_a_double_click_is_one_vote_and_the_last_can_be_changed(
         look()
         browser.click(side, again_after=0.25)
 
+    # As on an idle machine, each pair counts as shown from the instant of the click before it.
+    instant = "addEventListener('click', (e) => (performance.now = () => e.timeStamp), true)"
+    browser.execute_script(instant)
     # Whatever the fonts, Start then lies where a picture will.
     place = "Object.assign(arguments[0].style, {position: 'fixed', left: '30%', top: '35%'})"
     browser.execute_script(place, browser.one("#start"))
