@@ -58,7 +58,7 @@ def no_slurm(monkeypatch, tmp_path):
         (["--env", "A B=1"], "--env cannot be"),
         (["--seed", 3, "evaluate", "model"], "--seed stands before `evaluate`"),
         (["--local", "--data", "absent"], "does not exist"),
-        (["--local", "--model.clip.image-size", 50], "multiple of 32"),
+        (["--local", "--model.clip.image-size", 70], "multiple of 32"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_it_starts(capsys, tmp_path, flags, cause):

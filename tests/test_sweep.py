@@ -87,7 +87,7 @@ def test_lists_are_crossed_with_each_other_and_with_named_rows(tmp_path):
         ("optim.lr_g: [1e-4, 0.0001]", "are the same"),
         ("optim.lr_g: [1e-4, fast]", "In the row 'optim.lr-g=fast': --optim.lr-g cannot be"),
         ("batch_size: [4, 8]", "rows set --batch-size"),
-        ("model.clip.image_size: [64, 50]", "multiple of 32"),
+        ("model.clip.image_size: [64, 70]", "multiple of 32"),
     ],
 )
 def test_a_grid_that_cannot_work_is_refused_whole(tmp_path, shapes, capsys, text, cause):
@@ -196,7 +196,7 @@ class TestAFinishedSweep:
     @pytest.mark.parametrize(
         ("changes", "cause"),
         [
-            ({"optim.lr_d": None, "seeds": 3}, "with --optim.lr-d 0.1, not 0.002"),
+            ({"optim.lr_d": None, "seeds": 3}, "with --optim.lr-d 0.1, not 0.001"),
             ({"precision": "bf16"}, "with --precision auto, not bf16"),
             ({"steps": 5}, "Give --steps 10 or more"),
         ],

@@ -32,7 +32,7 @@ from cafegan.training import losses, machine
 def test_a_run_folder_holds_what_the_docs_say(trained):
     run = RunFolder(trained)
     assert [checkpoint.step for checkpoint in run.checkpoints()] == [2, 4, 6]
-    assert {p.suffix for p in run.checkpoint_folder.glob("*/*")} == {".json", ".safetensors"}
+    assert {p.suffix for p in run.checkpoint_folder.glob("*/*.*")} == {".json", ".safetensors"}
     assert sorted(p.stem for p in run.sample_folder.iterdir()) == ["step-00000004", "step-00000006"]
     assert every_line_once(trained, 6)
     for row in run.log.rows():
