@@ -15,11 +15,11 @@ import platformdirs
 from cafegan.errors import UserError
 
 FORMAT_VERSIONS = {
-    "dataset": 1,
+    "dataset": 2,
     "run": 1,
     "job": 1,
     "checkpoint": 2,
-    "model": 1,
+    "model": 2,
     "evaluation": 1,
     "statistics": 1,
     "study": 1,
@@ -88,10 +88,10 @@ def remove_partials(folder: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Give a temporary name for a file or folder, which becomes `path` once it is safe on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_name(path)
+    partial = partial_name((scratch or path.parent) / path.name)
     try:
         yield partial
         for written in (*partial.glob("*"), partial):

@@ -13,6 +13,7 @@ import threading
 from itertools import cycle, repeat
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ from PIL import Image, ImageOps
 from servers import http_server, minio, needs_minio
 
 from benchmarks.pair import configure
-from cafegan.data import remote, shard_cache, streams
+from cafegan.data import remote, shard_cache, shards, streams
 from cafegan.data.captions import CaptionCache
 from cafegan.data.dataset import Dataset
 from cafegan.data.index import Index
@@ -235,7 +236,11 @@ def test_a_change_that_no_stamp_shows_stops_the_run_before_it_is_used(ranks, for
     config = settings_for_run({"run": tmp_path / "calm"})
     sample = int(Batches(CaptionCache(index_of(foreign), ""), config).plan(3).samples[-1])
     shard, original = foreign / f"{sample // 8:05d}.tar", picture(sample)
+    known = shards.find_shard(str(shard))
     change_in_secret(shard, original, original[::-1])
+    rotten = known.model_copy(update={"stamp": streams.stamp_of(str(shard))})
+    with patch.object(shards, "_scan", return_value=SimpleNamespace(shard=rotten)):
+        shards.find_shard(str(shard))  # As when a disk rots, the index stays in force.
     stopped = launch("run")
     assert f"cafegan: The shard {shard} has changed" in stopped.stderr
     assert ranks == 2 or "Traceback" not in stopped.stderr
@@ -343,8 +348,7 @@ def test_the_cache_serves_its_copies_and_replaces_only_idle_ones(shapes, small_c
 
         os.truncate(second, 100)
         requests_for(24)
-        assert not second.exists()
-        requests_for(24)
+        assert requests_for(25) == 0
 
         server.faults = repeat("busy")
         with pytest.raises(CafeganError, match=r"train-000000\.tar after 7 tries \(status 503"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from cafegan.cli.arguments import Parser
 from cafegan.config.data import location_name
+from cafegan.console import say
 from cafegan.errors import UserError
 
 SPREAD = "{least:,} to {most:,}, median {median:,}"
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> None:
     dataset = Dataset.open(arguments.data)
     indexes = {name: Index(dataset.split(name, again=True)) for name in dataset.splits}
 
-    from cafegan.inference.pictures import grid, save_png
+    from cafegan.inference.pictures import add_png, grid
     from cafegan.models.clip import too_long
 
     surveys = {name: survey(index, too_long) for name, index in indexes.items()}
@@ -43,7 +44,9 @@ def run(arguments: Namespace) -> None:
     labels = [f"{name}: {text}" for name, found in surveys.items() for text in found.captions]
     if not pictures:
         raise UserError(f"No picture of {dataset.name} can be decoded. Check how it was made.")
-    save_png(grid(pictures, labels), sheet)
+    wanted, sheet = sheet, add_png(grid(pictures, labels), sheet)
+    if sheet != wanted:
+        say(f"{wanted} is another picture, and is kept.")
     if arguments.json:
         print(json.dumps({"splits": facts, "contact_sheet": str(sheet)}, indent=2))
     else:

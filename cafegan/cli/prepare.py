@@ -2,11 +2,11 @@
 
 from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from cafegan.cli.arguments import Parser, at_least
 from cafegan.data.skipped import MOST_SKIPPED, SKIPPED_FILE
+from cafegan.scratch import scratch_in
 from cafegan.signals import interrupt_on_sigterm
 
 
@@ -55,14 +55,10 @@ def run(arguments: Namespace) -> None:
 
     out = arguments.out
     check_out(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
     # Beside the dataset, since the system's temporary folder is often small.
-    with (
-        interrupt_on_sigterm(),
-        TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch,
-    ):
+    with interrupt_on_sigterm(), scratch_in(out.resolve().parent) as scratch:
         sizes = arguments.samples_per_shard, arguments.most_skipped
-        manifest = write_dataset(*_listed(arguments, Path(scratch)), out, *sizes)
+        manifest = write_dataset(*_listed(arguments, scratch), out, *sizes)
     for name, split in manifest.splits.items():
         print(f"{name}: {split.samples:,} samples, {split.captions:,} captions")
     for name in {"train", "test"} - manifest.splits.keys():
@@ -73,6 +69,8 @@ def run(arguments: Namespace) -> None:
         print(f"skipped, {cause}: {count:,}")
     if manifest.skipped:
         print(f"The skipped items are listed in {out / SKIPPED_FILE}")
+    if not manifest.metadata_removed:
+        print("An earlier release wrote it, with the photos' EXIF. A new --out would hold none.")
     print(f"The dataset is in {out}")
 
 

@@ -19,7 +19,14 @@ def add_arguments(parser: Parser) -> None:
     add_model(parser)
     parser.add_argument("prompts", nargs="*", metavar="prompt", help="each one in quotes")
     parser.leftovers = "prompts"
-    parser.add_argument("--prompts-file", type=Path, metavar="FILE", help="one prompt a line")
+    parser.add_argument(
+        "--prompts-file",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="one prompt a line",
+    )
     parser.add_argument("--out", type=Path, required=True, help="the pictures' folder")
     parser.add_argument("--seed", type=at_least(0), default=0, help="the first picture's seed")
     parser.add_argument("--count", type=at_least(1), default=1, help="pictures of each prompt")
@@ -45,7 +52,7 @@ def run(arguments: Namespace) -> None:
     from cafegan.inference.pictures import save_interpolation, save_samples
 
     prompts = arguments.prompts
-    prompts += read_prompts(arguments.prompts_file) if arguments.prompts_file else []
+    prompts += [prompt for file in arguments.prompts_file for prompt in read_prompts(file)]
     if not prompts:
         raise UserError("There is no prompt. Give one in quotes, or a --prompts-file.")
     if not arguments.interpolate and (arguments.gif or arguments.to_seed is not None):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cafegan.config.data import absolute_location, inside, is_url, without_query
+from cafegan.config.data import absolute_location, inside, is_url, revealed, without_query
 from cafegan.console import say
 from cafegan.data import patterns
 from cafegan.data.manifest import MANIFEST, UNFINISHED, Listed, Manifest
@@ -44,7 +44,7 @@ class Dataset:
     @classmethod
     def open(cls, given: str | Path, bare: str = "train") -> Self:
         """`bare` names the split that shards without a manifest count as. Reads no shard."""
-        location = absolute_location(given).removesuffix(f"/{MANIFEST}")
+        location = revealed(absolute_location(given)).removesuffix(f"/{MANIFEST}")
         name = without_query(location)
         if not patterns.names_a_folder(location):
             return cls(name, _by_name(patterns.expand(location), bare))

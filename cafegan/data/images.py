@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
 
+from cafegan.config.data import CROP_SIDE
 from cafegan.data.limits import MOST_ASPECT, MOST_PIXELS, UnusableError
 
-STORED_SIDE, CROP_SIDE = 304, 256
+STORED_SIDE = 304
 JPEG_QUALITY = 95
 WHITE = 245  # Less the ringing of a JPEG.
 
@@ -65,7 +66,7 @@ def decode(data: bytes, region: Box | None = None, least_side: int | None = None
         if least_side:
             image.draft("RGB", (least_side, least_side))
         image.load()
-        turn = _turn(image)
+        turn = UPRIGHT.get(orientation(image))
         image = _as_rgb(image)
     except (UnusableError, MemoryError):
         raise
@@ -105,10 +106,12 @@ def clipped(region: Box, size: tuple[int, int]) -> Box:
     return left, top, right, bottom
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def orientation(image: Image.Image) -> int:
+    """EXIF's number for how it is turned, which is 1 if it is upright."""
     with suppress(Exception):  # A viewer shows a photo whose EXIF is broken.
-        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
+        if (number := image.getexif().get(ExifTags.Base.Orientation)) in UPRIGHT:
+            return int(number)
+    return 1
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -1,6 +1,7 @@
 """Random access to a split's samples."""
 
 import json
+import zlib
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cafegan.console import warn
-from cafegan.data import shard_cache
+from cafegan.data import cache, shard_cache
 from cafegan.data.dataset import Split
-from cafegan.data.images import CROP_SIDE, STORED_SIDE, decode, without_bars
+from cafegan.config.data import CROP_SIDE
+from cafegan.data.images import STORED_SIDE, decode, without_bars
 from cafegan.data.limits import UnusableError
 from cafegan.errors import UserError
-from cafegan.storage import read_span
 
 MOST_BAD_IN_A_ROW = 20
 
@@ -61,14 +62,18 @@ class Index:
         raise UserError(f"{nth + 1} pictures in a row of {shard.name} are unusable. Replace it.")
 
     def record(self, sample: int) -> dict[str, Any]:
-        row, file = self._rows[sample], self._records_files[self.shard_of(sample)]
-        return dict(json.loads(read_span(file, int(row["record_offset"]), int(row["record_size"]))))
+        row, shard = self._rows[sample], self.shard_of(sample)
+        offset, size = int(row["record_offset"]), int(row["record_size"])
+        line = cache.span(self._records_files[shard], offset, size)
+        if zlib.crc32(line) != row["record_crc"]:
+            line = self.split.shards[shard].records()[offset : offset + size]
+        return dict(json.loads(line))
 
     def caption(self, sample: int, number: int) -> str:
         return str(self.record(sample)["captions"][number])
 
     def shard_captions(self, shard: int) -> list[str]:
-        records = map(json.loads, self._records_files[shard].read_bytes().splitlines())
+        records = map(json.loads, self.split.shards[shard].records().splitlines())
         return [caption for record in records for caption in record["captions"]]
 
     def _decode(self, sample: int, crop_side: int | None) -> Image.Image:

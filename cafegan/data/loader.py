@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from cafegan.config.schema import Config
-from cafegan.data.captions import CaptionCache
+from cafegan.data.captions import CaptionCache, LostEmbeddingsError
 from cafegan.data.images import View, crop
 from cafegan.data.order import Order, Plan, plan_step, rank_slots
 from cafegan.errors import CafeganError
@@ -64,6 +64,8 @@ class Batches(Dataset[Batch | CafeganError]):
             return self.batch(step)
         except CafeganError as error:  # If raised, a worker's would arrive with its traceback.
             return error
+        except OSError as error:
+            return CafeganError(f"{error}. Check the disks of the data and of CAFEGAN_CACHE.")
 
     def batch(self, step: int) -> Batch:
         plan = self.plan(step)
@@ -101,7 +103,9 @@ class Batches(Dataset[Batch | CafeganError]):
             batches = iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        for batch in batches:
+        for step, read in zip(steps, batches, strict=True):
+            # Workers have no text encoder.
+            batch = self[step] if isinstance(read, LostEmbeddingsError) else read
             yield batch.to(device) if isinstance(batch, Batch) else batch
 
     def _fit_in_shared_memory(self, workers: int) -> bool:

@@ -34,6 +34,8 @@ class Manifest(BaseModel, frozen=True):
     splits: dict[str, SplitEntry]
     skipped: dict[str, int]
     """How many items were left out, by cause."""
+    metadata_removed: bool = False
+    """From the photos' files. Version 1 kept it."""
 
     @classmethod
     def read(cls, folder: str) -> Self:

@@ -34,14 +34,15 @@ def read(shard: Shard, offset: int, size: int, crc: int) -> bytes:
     """The very bytes that were indexed, or an error."""
     if not shard.seekable or is_url(shard.location):
         copy = _folder() / f"{shard.sha256}.tar"
-        with suppress(FileNotFoundError):
-            if zlib.crc32(data := _from_copy(shard, copy, offset, size)) == crc:
-                return data
-            copy.unlink()
+        with suppress(OSError):  # The copy may be gone, or unreadable. The source will do.
+            for _ in range(2):  # A damaged copy is fetched again.
+                if zlib.crc32(data := _from_copy(shard, copy, offset, size)) == crc:
+                    return data
+                copy.unlink(missing_ok=True)
     try:
         data = _from_source(shard, offset, size)
     except FileNotFoundError:
-        raise UserError(f"The shard {shard.name} has gone missing. Restore it.") from None
+        raise shard.missing() from None
     if zlib.crc32(data) != crc:
         raise shard.changed()
     return data
@@ -62,10 +63,11 @@ def _from_copy(shard: Shard, copy: Path, offset: int, size: int) -> bytes:
 def _from_source(shard: Shard, offset: int, size: int) -> bytes:
     if shard.seekable and not is_url(shard.location):
         return read_span(shard.location, offset, size)  # Unbuffered: Lustre's blocks are 4 MiB.
+    if not shard.seekable or remote.counts_requests(shard.location):
+        _warn_of_slowness()
     if shard.seekable:
         with open_bytes(shard.location, offset, offset + size) as source:
             return source.read(size)
-    _warn_of_slowness()
     with open_tar(shard.location) as tar:
         skip(tar, offset)
         return tar.read(size)
@@ -144,6 +146,7 @@ def _fill(part: Path, shard: Shard) -> bool:
 @cache
 def _warn_of_slowness() -> None:
     warn(
-        f"{_folder()} has no room for the shards in use, so each picture costs a pass over its "
-        "shard. Raise CAFEGAN_SHARD_CACHE_GB, or set CAFEGAN_SHARD_CACHE to a larger disk."
+        f"{_folder()} has no room for the shards in use, so each picture costs a request or a "
+        "pass over its shard. Raise CAFEGAN_SHARD_CACHE_GB, or set CAFEGAN_SHARD_CACHE to a larger "
+        "disk."
     )

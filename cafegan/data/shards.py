@@ -1,8 +1,12 @@
 """A shard as it was found: read through once, and then known by its stamp."""
 
+import io
 import json
+import zlib
+from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +14,19 @@ from pydantic import BaseModel
 
 from cafegan.config.data import without_query
 from cafegan.console import say
+from cafegan.data import cache
 from cafegan.data.samples import Sample, read_contents
 from cafegan.data.streams import Stamp, open_tar, stamp_of
 from cafegan.errors import UserError
-from cafegan.storage import atomic, cache_path, write_text
+from cafegan.storage import cache_path
 
 # Raise it when the rows, or the reading of samples, change.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 ROW = np.dtype(
     [
         *(("offset", "<i8"), ("size", "<i4"), ("crc", "<u4"), ("photo", "<u8")),
-        *(("record_offset", "<i8"), ("record_size", "<i4"), ("captions", "<i4")),
-        *(("region", "<i4", 4), ("aspect", "<f4")),
+        *(("record_offset", "<i8"), ("record_size", "<i4"), ("record_crc", "<u4")),
+        *(("captions", "<i4"), ("region", "<i4", 4), ("aspect", "<f4")),
     ]
 )
 
@@ -58,32 +63,59 @@ class Shard(BaseModel, frozen=True):
         return cache_path("indexes", self.key, ".npy")
 
     def rows(self) -> NDArray[Any]:
-        """A node that shares no cache with the one that found the shard reads it again."""
-        if not self._is_indexed() and _scan(self.location, self.stamp).sha256 != self.sha256:
-            raise self.changed()
-        return np.load(self.rows_file)
+        stored = cache.load(self.rows_file)
+        return np.load(io.BytesIO(stored)) if stored else self._scan_again().rows
+
+    def records(self) -> bytes:
+        """A line of JSON for each sample."""
+        return cache.load(self.records_file) or self._scan_again().records
 
     def changed(self) -> UserError:
-        _note_file(self.location).unlink(missing_ok=True)  # Its stamp may not have moved.
+        with suppress(OSError):
+            _note_file(self.location).unlink()  # Its stamp may not have moved.
         return UserError(
             f"The shard {self.name} has changed since it was indexed. Restore it, and run the "
             "same command."
         )
 
+    def missing(self) -> UserError:
+        return UserError(f"The shard {self.name} has gone missing. Restore it.")
+
     def _is_indexed(self) -> bool:
-        return self.rows_file.exists() and self.records_file.exists()
+        """The records are many, so only their length is checked now, and each when it is read."""
+        if not (stored := cache.load(self.rows_file)):
+            return False
+        length = np.load(io.BytesIO(stored))["record_size"].sum(dtype=np.int64)
+        return bool(cache.size_of(self.records_file) == length + cache.SEAL_BYTES)
+
+    def _scan_again(self) -> "_Scan":
+        """For a cache that was harmed, or that is not the one of the node that found the shard."""
+        try:
+            scan = _scan(self.location, self.stamp)
+        except FileNotFoundError:
+            raise self.missing() from None
+        if scan.shard.sha256 != self.sha256:
+            raise self.changed()
+        return scan
+
+
+class _Scan(NamedTuple):
+    shard: Shard
+    rows: NDArray[Any]
+    records: bytes
 
 
 def find_shard(location: str, again: bool = False) -> Shard:
     """With `again`, it is read through even if its stamp is known."""
-    stamp, note = stamp_of(location), _note_file(location)
-    known = Shard.model_validate_json(note.read_bytes()) if note.exists() else None
-    if known and known.stamp == stamp and known._is_indexed() and not again:
+    stamp, note = stamp_of(location), cache.load(_note_file(location))
+    known = Shard.model_validate_json(note) if note else None
+    if known and known.stamp == stamp and not again and known._is_indexed():
         return known.model_copy(update={"location": location})
-    shard = _scan(location, stamp)
+    shard = _scan(location, stamp).shard
     if known and known.sha256 != shard.sha256:
         say(f"The shard {shard.name} has changed since it was last indexed.")
-    write_text(note, shard.model_copy(update={"location": shard.name}).model_dump_json())
+    public = shard.model_copy(update={"location": shard.name})
+    cache.keep(_note_file(location), public.model_dump_json().encode())
     return shard
 
 
@@ -91,7 +123,7 @@ def _note_file(location: str) -> Path:
     return cache_path("indexes", [location, INDEX_VERSION], ".json")
 
 
-def _scan(location: str, stamp: Stamp) -> Shard:
+def _scan(location: str, stamp: Stamp) -> _Scan:
     with open_tar(location) as stream:
         contents = read_contents(stream, location)
     shard = Shard(
@@ -104,16 +136,16 @@ def _scan(location: str, stamp: Stamp) -> Shard:
         skipped=contents.skipped,
     )
     # The records are copied out, so that reading a caption never fetches a shard.
-    with atomic(shard.records_file) as partial, partial.open("wb") as file:
-        rows = []
-        for sample in contents.samples:
-            start = file.tell()
-            rows.append(_row(sample, start, file.write(json.dumps(sample.record).encode() + b"\n")))
-    with atomic(shard.rows_file) as partial, partial.open("wb") as file:
-        np.save(file, np.array(rows, dtype=ROW))
-    return shard
+    lines = [json.dumps(sample.record).encode() + b"\n" for sample in contents.samples]
+    offsets = accumulate(map(len, lines), initial=0)
+    rows = np.array(list(map(_row, contents.samples, offsets, lines)), dtype=ROW)
+    np.save(stored := io.BytesIO(), rows)
+    cache.keep(shard.records_file, records := b"".join(lines))
+    cache.keep(shard.rows_file, stored.getvalue())
+    return _Scan(shard, rows, records)
 
 
-def _row(sample: Sample, record_offset: int, record_size: int) -> tuple[object, ...]:
+def _row(sample: Sample, record_offset: int, line: bytes) -> tuple[object, ...]:
     captions, region = len(sample.record["captions"]), sample.record.get("region") or (0, 0, 0, 0)
-    return *sample.picture, record_offset, record_size, captions, region, sample.aspect
+    record = record_offset, len(line), zlib.crc32(line)
+    return *sample.picture, *record, captions, region, sample.aspect

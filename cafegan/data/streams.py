@@ -5,7 +5,7 @@ import io
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
@@ -17,6 +17,7 @@ from cafegan.errors import CafeganError, UserError
 T = TypeVar("T")
 
 CHUNK = 2**20
+STAMPED_BYTES = 2**14
 # About two minutes in all. A first contact gives up sooner, since the URL may be mistyped.
 PAUSES = (0, 0.25, 0.5, 1, 2, 4, 8, 16, 30, 60)
 FIRST_CONTACT = PAUSES[:5]
@@ -24,7 +25,7 @@ MOST_SECONDS_ASKED_TO_WAIT = 900.0  # Within the default --hang-seconds.
 
 
 class Stamp(NamedTuple):
-    """What can be learnt of a file without reading it."""
+    """What can be learnt of a file without reading it through."""
 
     size: int | None
     revision: str
@@ -55,13 +56,21 @@ def retried(url: str, work: Callable[[], T], pauses: tuple[float, ...] = FIRST_C
 
 def stamp_of(location: str) -> Stamp:
     if is_url(location):
-        answer = retried(location, lambda: remote.request(location, 0, 1))
-        answer.body.close()
-        return Stamp(answer.size, answer.revision, answer.partial)
+        return retried(location, lambda: _remote_stamp(location))
     if not Path(location).is_file():
         raise remote.MissingError(f"{location} does not exist.")
     status = Path(location).stat()
-    return Stamp(status.st_size, str(status.st_mtime_ns), True)
+    # Tools set the time of modification as they like. That of the last change is the system's own.
+    return Stamp(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}", True)
+
+
+def _remote_stamp(url: str) -> Stamp:
+    """Many servers make their ETag of a size and a date, so the first bytes count as well."""
+    answer, head = remote.request(url, 0, STAMPED_BYTES), b""
+    with closing(answer.body):
+        while len(head) < STAMPED_BYTES and (chunk := answer.body.read(STAMPED_BYTES - len(head))):
+            head += chunk
+    return Stamp(answer.size, f"{answer.revision} {zlib.crc32(head)}", answer.partial)
 
 
 def open_bytes(location: str, start: int = 0, stop: int | None = None) -> io.BufferedReader:

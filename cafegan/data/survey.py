@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cafegan.data.images import CROP_SIDE, View, crop, decode
+from cafegan.config.data import CROP_SIDE
+from cafegan.data.images import View, crop, decode
 from cafegan.data.index import Index
 from cafegan.data.limits import UnusableError
 from cafegan.threads import map_in_threads

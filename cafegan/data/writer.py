@@ -5,18 +5,19 @@ import json
 import random
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import Timeout
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from cafegan.data.images import STORED_SIDE, clipped, decode, resize_for_storage, to_jpeg
-from cafegan.data.limits import UnusableError
+from cafegan.data.limits import MOST_TEXT_BYTES, UnusableError, check_bytes
 from cafegan.data.manifest import MANIFEST, UNFINISHED, Listed, Manifest, SplitEntry
 from cafegan.data.photo import Photo
+from cafegan.data.private import without_metadata
 from cafegan.data.skipped import MOST_SKIPPED, Skipped
 from cafegan.errors import UserError
 from cafegan.locks import locked
@@ -38,6 +39,7 @@ class _Planned(NamedTuple):
 
 class _Written(BaseModel):
     listing: str
+    metadata_removed: bool = False
     shard: Listed | None
     """None if every one of its photos was skipped."""
     skipped: list[tuple[str, str]]
@@ -53,12 +55,15 @@ def write_dataset(
     """Write the shards, and the manifest last. The same source gives the same bytes."""
     listing = _listing(splits, samples_per_shard)
     check_out(out)
+    bare = True
     if (out / MANIFEST).exists():
         existing = Manifest.read(str(out))
         if existing.listing != listing:
             raise UserError(f"{out} holds a different dataset. Choose another --out, or delete it.")
-        if all(_is_whole(out, s) for split in existing.splits.values() for s in split.shards):
+        whole = all(_is_whole(out, s) for split in existing.splits.values() for s in split.shards)
+        if whole and not (out / UNFINISHED).exists():
             return existing
+        bare = existing.metadata_removed  # Its runs resume only on the very same bytes.
 
     with _held(out) as notes:
         photos = [photo for split in splits.values() for photo in split]
@@ -66,7 +71,7 @@ def write_dataset(
         skipped.add([(photo.name, photo.fault) for photo in photos if photo.fault])
         plans = list(_plans(splits, samples_per_shard))
         shards: dict[str, list[Listed]] = {split: [] for split in splits}
-        with closing(_write_shards(plans, out, notes, listing)) as written:
+        with closing(_write_shards(plans, out, notes, listing, bare)) as written:
             for plan, result in zip(plans, written, strict=True):
                 skipped.add(result.skipped)
                 shards[plan.split] += filter(None, [result.shard])
@@ -77,7 +82,13 @@ def write_dataset(
         for stale in [p for pattern in OUR_SHARDS for p in out.glob(pattern) if p.name not in kept]:
             stale.unlink()  # From an unfinished try with another source.
         skipped.write()
-        manifest = Manifest(source=source, listing=listing, splits=entries, skipped=skipped.counts)
+        manifest = Manifest(
+            source=source,
+            listing=listing,
+            splits=entries,
+            skipped=skipped.counts,
+            metadata_removed=bare,
+        )
         write_manifest(out / MANIFEST, "dataset", manifest.model_dump())
     remove(notes)
     return manifest
@@ -135,21 +146,25 @@ def _entry(shards: list[Listed]) -> SplitEntry:
 
 
 def _write_shards(
-    plans: list[_Planned], out: Path, notes: Path, listing: str
+    plans: list[_Planned], out: Path, notes: Path, listing: str, bare: bool
 ) -> Generator[_Written]:
     """Each plan's result in turn. Those that an interrupted try finished are kept."""
     done = {}
     for note in notes.glob("*.tar.json"):
-        earlier = _Written(**json.loads(note.read_bytes()))
-        if earlier.listing == listing and _is_whole(out, earlier.shard):
-            done[note.stem] = earlier
+        with suppress(ValidationError):
+            earlier = _Written.model_validate_json(note.read_bytes())
+            alike = (earlier.listing, earlier.metadata_removed) == (listing, bare)
+            if alike and _is_whole(out, earlier.shard):
+                done[note.stem] = earlier
     waiting = [(p, plan.split) for plan in plans if plan.name not in done for p in plan.photos]
-    samples = map_in_threads(lambda item: _members(*item), waiting, "Writing shards")
+    samples = map_in_threads(lambda item: _members(*item, bare), waiting, "Writing shards")
     with closing(samples):
         for plan in plans:
             if plan.name not in done:
                 shard, skipped = _write_shard(out, plan, islice(samples, len(plan.photos)))
-                done[plan.name] = _Written(listing=listing, shard=shard, skipped=skipped)
+                done[plan.name] = _Written(
+                    listing=listing, metadata_removed=bare, shard=shard, skipped=skipped
+                )
                 write_text(notes / f"{plan.name}.json", json.dumps(done[plan.name].model_dump()))
             yield done[plan.name]
 
@@ -179,25 +194,31 @@ def _write_shard(
     ), skipped
 
 
-def _members(photo: Photo, split: str) -> dict[str, bytes] | str:
-    """A sample's files, or why there are none."""
+def _members(photo: Photo, split: str, bare: bool) -> dict[str, bytes] | str:
+    """A sample's files, or why there are none. `bare` leaves the photo's metadata out."""
     try:
         data = photo.read()
         # A JPEG decodes much faster at a reduced scale, which a box's pixels would not fit.
         image = decode(data, least_side=None if photo.region else 2 * STORED_SIDE)
         region = clipped(photo.region, image.size) if photo.region else None
+        record: dict[str, Any] = {
+            "name": photo.name,
+            "captions": photo.captions,
+            "class": photo.label,
+            "photo_sha256": photo.revision or hashlib.sha256(data).hexdigest(),
+        }
+        if split == "train":
+            if bare:
+                image.info.clear()  # Pillow would carry a comment over.
+            image = image.crop(region) if region else image
+            small = 2 * min(image.size) < STORED_SIDE
+            data = to_jpeg(image if small else resize_for_storage(image))
+        else:
+            # Resampling would move FID, so it keeps its pixels and is cropped when read.
+            record |= {"boxes": photo.boxes, "region": region}
+            data = without_metadata(data) if bare else data
+        about = json.dumps(record).encode()
+        check_bytes(len(about), MOST_TEXT_BYTES)  # Or the shard would not open.
     except UnusableError as cause:
         return str(cause)
-    record: dict[str, Any] = {
-        "name": photo.name,
-        "captions": photo.captions,
-        "class": photo.label,
-        "photo_sha256": photo.revision or hashlib.sha256(data).hexdigest(),
-    }
-    if split == "train":
-        image = image.crop(region) if region else image
-        data = to_jpeg(image if 2 * min(image.size) < STORED_SIDE else resize_for_storage(image))
-    else:
-        # Encoding a photo again would move FID, so it keeps its bytes and is cropped when read.
-        record |= {"boxes": photo.boxes, "region": region}
-    return {"jpg": data, "txt": photo.captions[0].encode(), "json": json.dumps(record).encode()}
+    return {"jpg": data, "txt": photo.captions[0].encode(), "json": about}

@@ -1,19 +1,21 @@
 """The real side of each comparison, measured once and kept by its content and its network."""
 
+import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cafegan.data import cache
 from cafegan.data.index import Index
 from cafegan.errors import UserError
 from cafegan.evaluation.passes import Passes, Rows, Sums
 from cafegan.evaluation.pictures import Crops, Folder, Real
 from cafegan.evaluation.statistics import Statistics
 from cafegan.metrics.features import FeatureNetwork
-from cafegan.metrics.frechet import Moments
-from cafegan.storage import atomic, cache_path
+from cafegan.storage import cache_path
 
 LABEL = "Measuring real photos"
 
@@ -59,37 +61,47 @@ class Reference:
         photos, ranks = self.photos(metric, samples), passes.ranks
         key = [network.identity, photos.describe()]
         path = cache_path("statistics", key, ".npz")
-        if _everywhere(path.exists(), passes):
-            return Statistics.read(path)
-        if _everywhere(cache_path("features", key, ".npy").exists(), passes):
-            moments = Moments(network.width, torch.device("cpu"))
-            for part in self.features(metric, network, passes).split(1000):
-                moments.add(part)
-            gaussian = moments.gaussian()
+        if kept := _kept(path, passes):
+            return Statistics.read(path, data=kept)
+        sums = Sums(network, ranks.device)
+        if (features := _kept_features(cache_path("features", key, ".npy"), passes)) is not None:
+            # In a pass's own batches, so that the sums round alike whatever the cache holds.
+            first, last = (len(features) * (ranks.index + n) // ranks.count for n in (0, 1))
+            for part in features[first:last].split(passes.batch_size):
+                sums.moments.add(part)
         else:
-            passes.run(photos, [sums := Sums(network, ranks.device)], LABEL)
-            gaussian = sums.moments.gaussian(ranks.sum)
+            passes.run(photos, [sums], LABEL)
+        gaussian = sums.moments.gaussian(ranks.sum)
         if gaussian.rows < 2:
             raise UserError(f"The real photos show no objects. Leave {metric} out of --metrics.")
         real = photos.describe() | ({"objects": gaussian.rows} if metric == "object-fid" else {})
         statistics = Statistics(gaussian, metric, network.identity, real)
-        if not path.exists():  # Nodes may share no cache, so any rank may have to write.
-            statistics.write(path)
+        _keep(path, statistics.to_bytes())
         return statistics
 
     def features(self, metric: str, network: FeatureNetwork, passes: Passes) -> Tensor:
         photos = self.photos(metric, 1)
         path = cache_path("features", [network.identity, photos.describe()], ".npy")
-        if _everywhere(path.exists(), passes):
-            return torch.from_numpy(np.load(path))
+        if (kept := _kept_features(path, passes)) is not None:
+            return kept
         rows = Rows(len(photos), network.width, lambda seen: seen.features(network))
         passes.run(photos, [rows], LABEL)
         features = passes.ranks.sum(rows.values)
-        if not path.exists():
-            with atomic(path) as partial, partial.open("wb") as file:
-                np.save(file, features.numpy())
+        np.save(file := io.BytesIO(), features.numpy())
+        _keep(path, file.getvalue())
         return features
 
 
-def _everywhere(true_here: bool, passes: Passes) -> bool:
-    return not passes.ranks.any(not true_here)[0]
+def _kept(path: Path, passes: Passes) -> bytes | None:
+    """Only if every rank has it in hand, since all must take part in measuring."""
+    data = cache.load(path)
+    return None if passes.ranks.any(data is None)[0] else data
+
+
+def _kept_features(path: Path, passes: Passes) -> Tensor | None:
+    return torch.from_numpy(np.load(io.BytesIO(kept))) if (kept := _kept(path, passes)) else None
+
+
+def _keep(path: Path, data: bytes) -> None:
+    if cache.load(path) is None:  # Nodes may share no cache, so any rank may have to write.
+        cache.keep(path, data)

@@ -1,7 +1,9 @@
 """The field's .npz files of a mean and a covariance. Ours also say how they were made."""
 
+import io
 import json
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -24,15 +26,15 @@ class Statistics:
     """The pictures that they were measured on."""
 
     @classmethod
-    def read(cls, path: Path, metric: str | None = None) -> Self:
-        """`metric` is the user's word for the file's protocol."""
+    def read(cls, path: Path, metric: str | None = None, data: bytes | None = None) -> Self:
+        """`metric` is the user's word for the file's protocol, and `data` its bytes if at hand."""
         try:
-            with np.load(path, allow_pickle=False) as arrays:
+            with np.load(io.BytesIO(data) if data else path, allow_pickle=False) as arrays:
                 mean, covariance = (arrays[key].astype(np.float64) for key in ("mu", "sigma"))
                 about = json.loads(str(arrays["about"])) if "about" in arrays else None
         except FileNotFoundError:
             raise UserError(f"There is no file {path}. Check the path.") from None
-        except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
+        except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
             raise UserError(f"{path} is not an .npz with `mu` and `sigma`. Replace it.") from None
         finite = np.isfinite(mean).all() and np.isfinite(covariance).all()
         if not finite or mean.ndim != 1 or covariance.shape != mean.shape * 2:
@@ -54,7 +56,12 @@ class Statistics:
         return cls(gaussian, metric, None, {"file": path.name, "content": file_hash(path)})
 
     def write(self, path: Path) -> None:
+        with atomic(path) as partial:
+            partial.write_bytes(self.to_bytes())
+
+    def to_bytes(self) -> bytes:
         about = {"metric": self.metric, "network": self.network, "real": self.real}
         mean, covariance = self.gaussian.mean.numpy(), self.gaussian.covariance.numpy()
-        with atomic(path) as partial, partial.open("wb") as file:
-            np.savez(file, mu=mean, sigma=covariance, about=manifest_text("statistics", about))
+        file = io.BytesIO()
+        np.savez(file, mu=mean, sigma=covariance, about=manifest_text("statistics", about))
+        return file.getvalue()

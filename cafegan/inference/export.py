@@ -6,9 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from cafegan.errors import UserError
 from cafegan.runs.checkpoints import GENERATOR_FILE, Checkpoint
+from cafegan.runs.protocols import reference_in_words
 from cafegan.runs.stored import EXPORT_MANIFEST, Description, StoredModel
+from cafegan.scratch import scratch_in
 from cafegan.storage import atomic, is_occupied, write_manifest, write_text
 
 CARD = """\
@@ -52,6 +56,12 @@ DAMSM = "Its text encoder, DAMSM, is in the same file as the generator."
 
 
 def export(model: StoredModel, out: Path) -> None:
+    try:  # A checkpoint has been checked against its hash, and an export has none.
+        safe_open(model.weights_file, "numpy")
+    except (SafetensorError, FileNotFoundError):
+        raise UserError(
+            f"{model.weights_file} is missing or damaged. Replace it with a whole copy."
+        ) from None
     with model_folder(out, model.description, Checkpoint(model.folder).scores) as folder:
         shutil.copyfile(model.weights_file, folder / GENERATOR_FILE)
 
@@ -61,7 +71,10 @@ def model_folder(out: Path, about: Description, scores: dict[str, Any] | None) -
     """A folder to write weights in. It becomes `out`, with a config and a card, or vanishes."""
     if is_occupied(out):
         raise UserError(f"{out} is not empty. Choose a new --out, or delete it first.")
-    with atomic(out.resolve()) as folder:
+    out = out.resolve()
+    if out == Path.cwd() or out.is_mount():  # The shell would be left in a deleted folder.
+        raise UserError(f"The folder {out} is in use, and cannot be replaced. Name one inside it.")
+    with scratch_in(out.parent) as scratch, atomic(out, scratch) as folder:
         folder.mkdir()
         yield folder
         write_manifest(folder / EXPORT_MANIFEST, "model", about.model_dump())
@@ -72,7 +85,8 @@ def _card(about: Description, scores: dict[str, Any] | None) -> str:
     lines = ["Not scored during training. `cafegan evaluate` scores it."]
     if scores:
         lines = [
-            f"- {name}: {value:.2f} on {scores['samples']:,} samples"
+            f"- {name}: {value:.2f} on {scores['samples']:,} samples, against "
+            + reference_in_words(scores["protocols"][name])
             for name, value in scores["metrics"].items()
         ] + ["", *scores["notes"]]
     history = (IMPORTED if about.imported_from else TRAINED).format(about=about)

@@ -1,13 +1,16 @@
 """Pictures on disk: one PNG each, and a grid with the prompts drawn on."""
 
+import io
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from cafegan.inference.album import open_album
 from cafegan.storage import atomic
 
 GRID_WIDTH, SMALLEST_CELL, GAP = 1400, 128, 8
@@ -21,22 +24,29 @@ def save_png(image: Image.Image, path: Path) -> None:
         image.save(partial, "PNG")
 
 
+def add_png(image: Image.Image, wanted: Path) -> Path:
+    """Where it went: beside `wanted`, if that is another file."""
+    with open_album(wanted.parent) as album:
+        return album.add(wanted.stem, {wanted.suffix: _encoded(image)})[0]
+
+
 def save_samples(
     images: Iterable[Image.Image], prompts: Sequence[str], count: int, out: Path
 ) -> Path:
     """Write a model's `count` pictures of each prompt as they come, and return the grid's path."""
     each = min(count, MOST_IN_GRID)
     labels, shown = prompts[: MOST_IN_GRID // each], []
-    for position, image in enumerate(images):
-        number, nth = divmod(position, count)
-        words = "-".join(re.findall(r"[a-z0-9]+", prompts[number].lower()))[:80] or "prompt"
-        save_png(image, path := out / f"{number:03d}-{words}-seed{image.info['seed']}.png")
-        caption = " ".join(prompts[number].split()) + "\n"
-        path.with_suffix(".txt").write_text(caption, "utf-8", "replace")
-        if number < len(labels) and nth < each:
-            shown.append(image)
-    save_png(grid(shown, labels), out / "grid.png")
-    return out / "grid.png"
+    with open_album(out) as album:
+        for position, image in enumerate(images):
+            number, nth = divmod(position, count)
+            words = "-".join(re.findall(r"[a-z0-9]+", prompts[number].lower()))[:80] or "prompt"
+            caption = (" ".join(prompts[number].split()) + "\n").encode(errors="replace")
+            # The caption first, so that a kill leaves no picture without one.
+            files = {".txt": caption, ".png": _encoded(image)}
+            album.add(f"{number:03d}-{words}-seed{image.info['seed']}", files)
+            if number < len(labels) and nth < each:
+                shown.append(image)
+    return add_png(grid(shown, labels), out / "grid.png")
 
 
 def save_interpolation(frames: Sequence[Image.Image], out: Path, gif: bool) -> list[Path]:
@@ -44,13 +54,18 @@ def save_interpolation(frames: Sequence[Image.Image], out: Path, gif: bool) -> l
     strip = Image.new("RGB", (side * len(frames), side))
     for number, frame in enumerate(frames):
         strip.paste(frame, (number * side, 0))
-    save_png(strip, out / "interpolation.png")
-    if not gif:
-        return [out / "interpolation.png"]
-    first, *rest = [*frames, *frames[-2:0:-1]]  # There and back, so that the loop has no jump.
-    with atomic(out / "interpolation.gif") as partial:
-        first.save(partial, "GIF", save_all=True, append_images=rest, duration=FRAME_MS, loop=0)
-    return [out / "interpolation.png", out / "interpolation.gif"]
+    files = {".png": _encoded(strip)}
+    if gif:
+        first, *rest = [*frames, *frames[-2:0:-1]]  # There and back, so that the loop has no jump.
+        film = {"save_all": True, "append_images": rest, "duration": FRAME_MS, "loop": 0}
+        files[".gif"] = _encoded(first, "GIF", **film)
+    with open_album(out) as album:
+        return album.add("interpolation", files)
+
+
+def _encoded(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
 
 
 def grid(images: Sequence[Image.Image], prompts: Sequence[str]) -> Image.Image:

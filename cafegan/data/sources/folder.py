@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,14 +21,14 @@ from cafegan.errors import UserError
 TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 SIDE_CARS = ("txt", "caption")
 NOT_CAPTIONS = ("readme", "license", "licence", "credits", "notes")
-OUR_OVERVIEWS = ("grid.png", "interpolation.png", "interpolation.gif")  # `sample` writes these.
+OUR_OVERVIEWS = re.compile(r"(grid|interpolation)(-\d+)?\.(png|gif)")  # `sample` writes these.
 NO_PICTURE = "a caption file with no readable picture"
 
 
 def list_pictures(folder: Path) -> list[Photo]:
     """Every picture under a folder, by name. One without captions has empty `captions`."""
     found = [p for p in list_folder(folder, Columns()) if p.fault not in (MISSING, NO_PICTURE)]
-    return [photo for photo in found if photo.captions or photo.name not in OUR_OVERVIEWS]
+    return [photo for photo in found if photo.captions or not OUR_OVERVIEWS.fullmatch(photo.name)]
 
 
 def list_folder(folder: Path, columns: Columns) -> list[Photo]:

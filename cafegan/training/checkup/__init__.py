@@ -1,14 +1,13 @@
 """`doctor`: checks of each node, and then a short real run in a scratch folder."""
 
-import shutil
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from cafegan.config.schema import Config
+from cafegan.scratch import scratch_in
 from cafegan.signals import stop_on_signals
-from cafegan.storage import partial_name
 from cafegan.training.checkup.nodes import Finding, check_nodes, finding, merged
 from cafegan.training.checkup.rehearsal import Rehearsal
 from cafegan.training.machine import join
@@ -19,16 +18,14 @@ def check_up(
 ) -> dict[str, Any] | None:
     """Every rank calls this. Rank 0 shows each finding as it comes, and gets the whole result."""
     ranks = join(config)
-    scratch = ranks.on_main(lambda: _scratch_beside(config.run))
-    rehearsal, findings = Rehearsal(config, scratch, ranks, seconds), []
-    try:
+    with ExitStack() as held:
+        # On the run's own filesystem.
+        scratch = ranks.on_main(lambda: held.enter_context(scratch_in(config.run.parent)))
+        rehearsal, findings = Rehearsal(config, scratch, ranks, seconds), []
         for found in _findings(rehearsal):
             findings.append(asdict(found))
             if ranks.is_main:
                 show(findings[-1])
-    finally:
-        if ranks.is_main:
-            shutil.rmtree(scratch, ignore_errors=True)
     ranks.leave()
     return {"findings": findings, **rehearsal.figures} if ranks.is_main else None
 
@@ -45,10 +42,3 @@ def _findings(rehearsal: Rehearsal) -> Iterator[Finding]:
     yield from merged(
         ranks, [finding("steps", lambda: trained), finding("checkpoints", rehearsal.check_room)]
     )
-
-
-def _scratch_beside(run: Path) -> Path:
-    """On the run's own filesystem."""
-    scratch = partial_name(run)
-    scratch.mkdir(parents=True)
-    return scratch
