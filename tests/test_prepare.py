@@ -15,7 +15,7 @@ import webdataset
 from helpers import QUICK, change_in_secret, command, contents, encoded, gap, refusal, train
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from pyarrow import parquet
 
 from cafegan.data.dataset import Dataset
@@ -28,6 +28,7 @@ from cafegan.data.sources.rows import Columns, read_rows
 from cafegan.data.sources.shapes import list_shapes
 from cafegan.data.splits import divide
 from cafegan.data.writer import write_dataset
+from cafegan.errors import UserError
 
 CAPTIONS = {
     "a.b.jpg": "NA",
@@ -173,6 +174,27 @@ def test_a_split_holds_where_only_later_rows_or_the_tables_folders_name_it(pictu
         assert command("prepare", "table", *named, "--images", pictures, "--out", out) == 0
         assert_each_has_its_caption(out)
         assert {sample["txt"] for sample in stock(out, "test")} == {"=1+1", "null"}
+
+
+def test_nested_splits_a_vast_caption_and_a_long_history_are_taken_in_stride(tmp_path, capsys):
+    (history := PngImagePlugin.PngInfo()).add_itxt("History", "edit " * 300_000, zip=True)
+    names = [f"images/{split}/{n}.png" for split in ("train", "val") for n in range(2)]
+    for number, name in enumerate(names):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        grey(number).save(tmp_path / "in" / name, pnginfo=history)
+    rows = ["file,text", f"{names[0]},{'word ' * 30_000}", *(f"{name},a" for name in names[1:])]
+    (tmp_path / "in/metadata.csv").write_text("\n".join(rows))
+    out = prepare("folder", tmp_path / "in", tmp_path / "out", "--most-skipped", 0.25)
+    assert "past the limit of 20,000 characters: 1" in capsys.readouterr().out
+    assert sorted(sample["json"]["name"] for sample in stock(out, "test")) == names[2:]
+
+
+def test_a_picture_that_memory_cannot_hold_is_named(tmp_path):
+    def read():
+        raise MemoryError
+
+    with pytest.raises(UserError, match="memory for 'vast'"):
+        write_dataset("folder", {"train": [Photo("vast", read, ("a",))]}, tmp_path)
 
 
 def test_a_prompt_file_as_windows_saves_it(tmp_path):

@@ -8,7 +8,15 @@ from math import ceil
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    Image,
+    ImageCms,
+    ImageOps,
+    ImageStat,
+    PngImagePlugin,
+    UnidentifiedImageError,
+)
 
 from cafegan.config.data import CROP_SIDE
 from cafegan.data.limits import MOST_ASPECT, MOST_PIXELS, UnusableError
@@ -35,6 +43,7 @@ UPRIGHT = {
 
 # Pillow's own limit is below what phones take. Its warnings are of size and of odd metadata.
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors keep long histories.
 warnings.filterwarnings("ignore", module=r"PIL\.(Image|\w+ImagePlugin)$")
 
 Box = tuple[int, int, int, int]  # Left, top, right, bottom.
@@ -117,12 +126,16 @@ def orientation(image: Image.Image) -> int:
 def _as_rgb(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep greys to white, and ignores alpha and ink profiles."""
     if image.mode[0] in "IF":
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        values = np.array(image, dtype=np.float32)  # It may be a gigabyte, so it changes in place.
+        np.nan_to_num(values, copy=False)
         # Only 16-bit greys have an agreed range. The others take the first usual one that fits.
         tops = [65535] if ";16" in image.mode else [1, 255, 65535]
-        levels = values * 255 / next((top for top in tops if values.max() <= top), values.max())
-        levels[values == image.info.get("transparency", np.nan)] = 255
-        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        white = next((top for top in tops if values.max() <= top), values.max())
+        clear = values == image.info.get("transparency", np.nan)
+        values *= 255
+        values /= white
+        values[clear] = 255
+        image = Image.fromarray(values.round(out=values).clip(0, 255, out=values).astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

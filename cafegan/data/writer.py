@@ -221,4 +221,8 @@ def _members(photo: Photo, split: str, bare: bool) -> dict[str, bytes] | str:
         check_bytes(len(about), MOST_TEXT_BYTES)  # Or the shard would not open.
     except UnusableError as cause:
         return str(cause)
+    except MemoryError:  # Skipping it would make the dataset depend on the machine.
+        raise UserError(
+            f"There is too little memory for {photo.name!r}. Shrink it, or allow more memory."
+        ) from None
     return {"jpg": data, "txt": photo.captions[0].encode(), "json": about}

@@ -43,7 +43,9 @@ def list_folder(folder: Path, columns: Columns) -> list[Photo]:
         if suffix.lower() in SIDE_CARS:
             side_cars[stem].append(name)
         elif suffix.lower() in SUFFIXES:
-            pictures[name] = Photo(name, partial(read_file, path), (), split=_split_of(name))
+            pictures[name] = Photo(name, partial(read_file, path), ())
+    shared = posixpath.commonpath([posixpath.dirname(name) for name in pictures] or [""])
+    pictures = {n: replace(photo, split=_split_of(n, shared)) for n, photo in pictures.items()}
     used = set()
     for name, photo in pictures.items():
         stem = name if name in side_cars else name.rpartition(".")[0]
@@ -79,9 +81,13 @@ def _captioned(photo: Photo, side_cars: list[str]) -> Photo:
     return replace(photo, captions=lines)
 
 
-def _split_of(name: str) -> str | None:
-    top, slash, _ = name.lower().partition("/")
-    return top if slash and top in WORDS else None
+def _split_of(name: str, shared: str) -> str | None:
+    """By its top folder, or by the first below one that all pictures share, such as `images`."""
+    for path in (name, name.removeprefix(f"{shared}/")):
+        top, slash, _ = path.lower().partition("/")
+        if slash and top in WORDS:
+            return top
+    return None
 
 
 def _name_in(folder: Path, table_folder: str, written: str) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cafegan.data.images import SUFFIXES
+from cafegan.data.limits import MOST_TEXT_BYTES
 from cafegan.data.text import read_lines, tidy
 from cafegan.errors import UserError
 
@@ -24,6 +25,9 @@ USUAL_NAMES = {
     "split": {"split"},
 }
 LESSER_CAPTION_NAMES = {"title", "description"}
+
+# A caption past our own limit costs its row, where one past this would stop the table.
+csv.field_size_limit(MOST_TEXT_BYTES)
 
 
 @dataclass(frozen=True)
