@@ -197,6 +197,13 @@ def test_a_run_on_a_damaged_and_vanishing_cache_gives_the_same_weights(
     assert final_bytes(run) == final_bytes(trained)
 
 
+def test_embeddings_that_other_threads_rounded_are_not_used(shapes, folder, tmp_path, monkeypatch):
+    for threads in (1, 2):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
+        train(tmp_path / str(threads), shapes, *QUICK, "--steps", 0)
+        assert len(list(folder.glob("captions/*"))) == 3 * threads
+
+
 @pytest.mark.long
 def test_two_ranks_mend_a_cache_together(shapes, folder, tmp_path):
     flags = *QUICK, "--data", shapes, "--steps", 4, "--workers", 1

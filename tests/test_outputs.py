@@ -5,13 +5,13 @@ import hashlib
 import io
 import json
 import os
+import sys
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
-from forks import fork
-from helpers import command, contents, encoded, refusal, wait_until, words
+from helpers import command, contents, encoded, refusal, spawn, wait_until, words
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from cafegan.cli.main import build_parser
@@ -95,8 +95,9 @@ def test_prompts_may_follow_flags_and_may_be_numbers():
 
 
 def test_scratch_is_cleared_once_its_command_is_dead_and_no_sooner(trained, tmp_path):
-    (script := tmp_path / "hold.py").write_text(HOLD_SCRATCH)
-    process = fork(script, out := tmp_path / "out", log=tmp_path / "log")
+    process = spawn(
+        sys.executable, "-c", HOLD_SCRATCH, out := tmp_path / "out", log=tmp_path / "log"
+    )
     try:
         (work,) = wait_until(lambda: list(out.glob(".*/work")))
         (out / ".cafegan-notes.scratch").touch()
@@ -104,7 +105,7 @@ def test_scratch_is_cleared_once_its_command_is_dead_and_no_sooner(trained, tmp_
             assert work.exists() and own.exists()
     finally:
         process.kill()
-        process.join()
+        process.wait()
     assert command("export", trained, "--out", out / "model") == 0
     assert sorted(path.name for path in out.iterdir()) == [".cafegan-notes.scratch", "model"]
 

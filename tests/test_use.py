@@ -48,7 +48,8 @@ def test_a_run_means_its_best_checkpoint_or_else_its_newest_whole_one(trained, t
     (last.path / "generator.safetensors").write_bytes(b"")
     assert cafegan.load(run.path).description.step == 4
     for checkpoint, fid in ((first, 1), (second, 2)):
-        checkpoint.write_scores({"metrics": {"fid-galip": fid}, "protocols": {}})
+        protocols = {"fid-galip": {"real": {"split": "val"}}}
+        checkpoint.write_scores({"metrics": {"fid-galip": fid}, "protocols": protocols})
     assert cafegan.load(run.path).description.step == 2
 
 
@@ -97,7 +98,8 @@ def test_truncation_to_zero_leaves_the_seed_no_say(trained, tmp_path, capsys):
 
 
 def test_best_of_keeps_clips_choice_and_its_seed(shapes, tmp_path, clip):
-    model = cafegan.load(train(tmp_path, shapes, *ON_REAL_CLIP, "--steps", 6).path)
+    flags = *ON_REAL_CLIP, "--steps", 6, "--optim.lr-d", 2e-3  # So that CLIP has a clear choice.
+    model = cafegan.load(train(tmp_path, shapes, *flags).path)
     candidates, judge = model.generate(PROMPT, 2, count=8), open_clip_model(clip)
     inputs = torch.stack(list(map(open_clip.image_transform(224, is_train=False), candidates)))
     scores = torch.cosine_similarity(judge.encode_image(inputs), clip.text().encode([PROMPT]))

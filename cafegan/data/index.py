@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from cafegan.config.data import CROP_SIDE
 from cafegan.console import warn
 from cafegan.data import cache, shard_cache
 from cafegan.data.dataset import Split
-from cafegan.config.data import CROP_SIDE
 from cafegan.data.images import STORED_SIDE, decode, without_bars
 from cafegan.data.limits import UnusableError
 from cafegan.errors import UserError

@@ -1,5 +1,6 @@
 """A shard as it was found: read through once, and then known by its stamp."""
 
+import builtins
 import io
 import json
 import zlib
@@ -66,7 +67,7 @@ class Shard(BaseModel, frozen=True):
         stored = cache.load(self.rows_file)
         return np.load(io.BytesIO(stored)) if stored else self._scan_again().rows
 
-    def records(self) -> bytes:
+    def records(self) -> builtins.bytes:
         """A line of JSON for each sample."""
         return cache.load(self.records_file) or self._scan_again().records
 

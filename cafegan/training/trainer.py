@@ -86,7 +86,7 @@ def _train(
     steps = range(origin.step, total)
     setup = Setup.load(config, inputs, origin, ranks.device)
     networks, encode = setup.networks, partial(_embeddings, setup.encoder)
-    captions = CaptionCache(setup.train, setup.encoder.identity, encode)
+    captions = CaptionCache(setup.train, f"{setup.encoder.identity} {_rounding(ranks)}", encode)
     captions.overflow_to(run.caption_folder, networks.generator.text_width)
     if not _encode_captions(captions, encode, ranks, stop):
         return Outcome(steps.start, finished=False)
@@ -144,6 +144,16 @@ def _train(
     if finished:
         ranks.on_main(saver.checkpoint(total).keep)
     return Outcome(loop.done, finished)
+
+
+def _rounding(ranks: Ranks) -> str:
+    """What decides an embedding's last bits. The weights must not show who filled the cache."""
+    chip = ranks.device.type
+    if chip == "cuda":
+        chip = torch.cuda.get_device_name(ranks.device)
+    elif chip == "cpu":
+        chip = f"{torch.backends.cpu.get_cpu_capability()} x {torch.get_num_threads()}"
+    return f"{chip} {torch.__version__}"
 
 
 @tensor_float32(False)
