@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cafegan.locks import locked
+from cafegan.storage import atomic
 
 PREFIX, SUFFIX = ".cafegan-", ".scratch"
 ID_LETTERS = 12
@@ -24,6 +25,18 @@ def scratch_in(parent: Path) -> Iterator[Path]:
     with _held(folder, wait=True):
         folder.mkdir()
         yield folder
+
+
+@contextmanager
+def output(path: Path) -> Iterator[Path]:
+    """`atomic`, for a file or folder that the user named. A kill leaves nothing there for good."""
+    with scratch_in(path.parent) as scratch, atomic(path, scratch) as partial:
+        yield partial
+
+
+def write_output(path: Path, text: str) -> None:
+    with output(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 @contextmanager

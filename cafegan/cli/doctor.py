@@ -8,7 +8,8 @@ from typing import Any
 from cafegan.cli.arguments import Parser, add_settings, at_least, chosen_settings
 from cafegan.errors import CafeganError
 from cafegan.runs.settings import settings_for_run
-from cafegan.storage import check_new, write_text
+from cafegan.scratch import write_output
+from cafegan.storage import check_new
 
 
 def add_arguments(parser: Parser) -> None:
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> None:
 
     if result := check_up(config, arguments.seconds, show):
         if arguments.out:
-            write_text(arguments.out, json.dumps(result, indent=2) + "\n")
+            write_output(arguments.out, json.dumps(result, indent=2) + "\n")
         conclude(result)
 
 

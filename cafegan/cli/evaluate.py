@@ -18,7 +18,8 @@ from cafegan.cli.arguments import (
 from cafegan.config.evaluation import EvaluationRequest
 from cafegan.config.metrics import DEFAULT_METRICS, FRECHET_METRICS, METRICS
 from cafegan.runs.protocols import grouped_names, reference_in_words
-from cafegan.storage import check_new, write_text
+from cafegan.scratch import write_output
+from cafegan.storage import check_new
 
 
 def add_arguments(parser: Parser) -> None:
@@ -80,7 +81,7 @@ def run(arguments: Namespace) -> None:
     if ranks.is_main:
         show(result, arguments.json)
         if arguments.out:
-            write_text(arguments.out, json.dumps(result, indent=2) + "\n")
+            write_output(arguments.out, json.dumps(result, indent=2) + "\n")
     ranks.leave()
 
 

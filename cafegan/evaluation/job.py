@@ -29,6 +29,7 @@ from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.scores import record_evaluation
 from cafegan.runs.stored import find_model, is_model
+from cafegan.scratch import output
 from cafegan.storage import PARTIAL, check_new, file_hash, remove
 
 
@@ -145,7 +146,8 @@ class Job:
                 say(f"The result could not be kept in {run.path}: {error.strerror}.")
         if self.request.save_statistics:
             (statistics,) = self.evaluation.statistics.values()
-            statistics.write(self.request.save_statistics)
+            with output(self.request.save_statistics) as file:
+                statistics.write(file)
 
 
 class _Saving:

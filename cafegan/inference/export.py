@@ -12,8 +12,8 @@ from cafegan.errors import UserError
 from cafegan.runs.checkpoints import GENERATOR_FILE, Checkpoint
 from cafegan.runs.protocols import reference_in_words
 from cafegan.runs.stored import EXPORT_MANIFEST, Description, StoredModel
-from cafegan.scratch import scratch_in
-from cafegan.storage import atomic, is_occupied, write_manifest, write_text
+from cafegan.scratch import output
+from cafegan.storage import is_occupied, write_manifest, write_text
 
 CARD = """\
 ---
@@ -74,7 +74,7 @@ def model_folder(out: Path, about: Description, scores: dict[str, Any] | None) -
     out = out.resolve()
     if out == Path.cwd() or out.is_mount():  # The shell would be left in a deleted folder.
         raise UserError(f"The folder {out} is in use, and cannot be replaced. Name one inside it.")
-    with scratch_in(out.parent) as scratch, atomic(out, scratch) as folder:
+    with output(out) as folder:
         folder.mkdir()
         yield folder
         write_manifest(folder / EXPORT_MANIFEST, "model", about.model_dump())

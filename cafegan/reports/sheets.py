@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cafegan.errors import UserError
 from cafegan.reports.names import plain
-from cafegan.storage import write_text
+from cafegan.scratch import write_output
 
 SIGNATURE = "Written by cafegan"
 LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -91,7 +91,7 @@ def write_files(paths: Sequence[Path], formats: Mapping[str, Callable[[], str]])
         if path.exists() and not _is_ours(path, texts[path]):
             raise UserError(f"{path} is not from this command. Choose another --out, or delete it.")
     for path, text in texts.items():
-        write_text(path, text)
+        write_output(path, text)
 
 
 def _is_ours(path: Path, text: str) -> bool:

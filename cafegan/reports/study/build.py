@@ -15,7 +15,8 @@ from cafegan.reports.markup import render
 from cafegan.reports.names import plain, short_names
 from cafegan.reports.study.contenders import Contender
 from cafegan.reports.study.key import Item, Key
-from cafegan.storage import FORMAT_VERSIONS, atomic, is_occupied, write_text
+from cafegan.scratch import output
+from cafegan.storage import FORMAT_VERSIONS, is_occupied, write_text
 
 PAGE_FILE = "study.html"
 LARGEST_SIDE = 512
@@ -68,7 +69,7 @@ def build(
         "prompts": list(prompts),
         "strips": strips,
     }
-    with atomic(out.resolve()) as folder:
+    with output(out.resolve()) as folder:
         folder.mkdir()
         key.write(folder)
         write_text(folder / PAGE_FILE, render("study.html", question=key.question, study=public))
