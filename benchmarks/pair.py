@@ -1,7 +1,7 @@
 """The product's step and the textbook's, on the same weights and the same batch."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 from unittest.mock import patch
@@ -29,9 +29,14 @@ def configure(recipe: str, size: str, batch_size: int, **settings: Any) -> Confi
     return resolve({"recipe": recipe, "size": size, "batch_size": batch_size} | fixed | settings)
 
 
-def as_on_a_gpu() -> AbstractContextManager[Any]:
+@contextmanager
+def as_on_a_gpu() -> Iterator[None]:
     """Without oneDNN, the layers take the path that they take on a GPU."""
-    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before
 
 
 class Pair:

@@ -137,3 +137,12 @@ def test_an_export_of_version_1_keeps_its_colours(trained, tmp_path):
     for version, preprocessing in ((1, "openai"), (2, "clip")):
         (model / "config.json").write_text(json.dumps(manifest | {"version": version}))
         assert find_model(model).description.model.clip.preprocessing == preprocessing
+
+
+def test_a_whole_config_cannot_be_given_another_recipes_name(tmp_path, capsys):
+    whole = to_yaml(resolve({"data": "birds", "size": "tiny"}), exclude={"run", "seed"})
+    (file := tmp_path / "edited.yaml").write_text(whole.replace("recipe: cafegan", "recipe: galip"))
+    assert "spells out cafegan's model" in refusal(capsys, "train", "--config", file)
+    whole = whole.replace("sample_prompts: []\n", "")
+    file.write_text(whole.replace("recipe: cafegan", "recipe: [cafegan, galip]"))
+    assert "a whole model" in refusal(capsys, "sweep", file, "--out", tmp_path / "sweep")

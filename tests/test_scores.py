@@ -229,6 +229,39 @@ def test_training_scores_a_val_split_and_the_table_shows_only_the_test_split(
     assert "best checkpoint by kid on the val split" in text
 
 
+def test_a_winner_lapses_when_later_steps_are_not_scored_against_it(tmp_path):
+    run = made_run(tmp_path / "run", eval_every=4)
+    config = run.checkpoints()[0].config
+    scored(made_checkpoint(config, 2), 1.0, "val")
+    assert select(run).checkpoint.step == 10
+    scored(later := made_checkpoint(config, 8), 2.0, "val")
+    assert select(run).checkpoint.step == 2
+    scored(later, 2.0, "test")
+    assert select(run).checkpoint.step == 10
+
+
+def test_a_run_without_its_last_checkpoint_counts_in_no_mean(tmp_path):
+    run = made_run(tmp_path / "run")
+    scored(made_checkpoint(run.checkpoints()[0].config, 2), 1.0)
+    run.checkpoints()[-1].delete()
+    lines, text = table_of(tmp_path, run.path)
+    assert lines == [] and "1 stopped" in text
+
+
+def test_one_reference_with_other_captions_is_another_score(
+    trained, shapes, with_val, evaluate, tmp_path
+):
+    run, file = shutil.copytree(trained, tmp_path / "run"), tmp_path / "a.npz"
+    evaluate(run, "--samples", 4, "--data", shapes, "--save-statistics", file)
+    for data in ((shapes,), (shapes, "--split", "train"), (with_val,)):
+        evaluate(run, "--samples", 4, "--reference", file, "--data", *data)
+    assert sorted(line["metric"] for line in table_of(tmp_path, run)[0]) == [
+        "fid-galip (a.npz, captions of shapes's train split)",
+        "fid-galip (a.npz, captions of three-splits's test split)",
+        "fid-galip (shapes)",
+    ]
+
+
 def test_headings_say_what_differs(trained, shapes, with_val, evaluate, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     flags = run, "--samples", 4, "--data"

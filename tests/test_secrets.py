@@ -74,7 +74,12 @@ def test_a_job_gets_its_secrets_and_writes_none_down(home, shapes, capfd):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("HF_TOKEN", "it's $$(x) `y`"), ("wandb_api_key", "a b"), ("PROXY", "http://me:pw@localhost")],
+    [
+        ("HF_TOKEN", "it's $$(x) `y`"),
+        ("wandb_api_key", "a b"),
+        ("PROXY", "http://me:pw@localhost"),
+        ("MINE", "ghp_0123456789"),
+    ],
 )
 def test_a_secret_variable_arrives_whole_and_is_not_in_the_script(home, name, value):
     line = export_line(name, value)

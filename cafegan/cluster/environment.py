@@ -31,8 +31,9 @@ OF_THE_SITE = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
 PLACES = re.compile(
     r"HF_(HOME|HUB_CACHE|ENDPOINT|TOKEN)|CAFEGAN_CACHE|(TORCH|XDG_CACHE)_HOME|AWS_.*"
 )
-SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|JWT", re.IGNORECASE)
-SECRET_VALUE = re.compile(r"://[^/]*@|://.*\?|^hf_")
+SECRET_NAME = re.compile(r"(?i)TOKEN(?!IZER)|SECRET|PASS|PWD|KEY|CRED|AUTH|COOKIE|JWT|PAT$")
+# A URL with a password or a query, or a long word that is no absolute path.
+SECRET_VALUE = re.compile(r"://[^/]*@|://.*\?|^hf_|^(?!/)\S{12,}$")
 
 
 def sbatch_defaults() -> dict[str, str]:

@@ -66,6 +66,8 @@ def status_of(path: Path) -> Status:
     state, cause = _job_state(own, record, live) if job else _own_state(own)
     checkpoints = run.checkpoints()
     saved = checkpoints[-1].step if checkpoints else 0
+    if state == "finished" and saved < (own.get("total_steps") or 0):
+        state, cause = "stopped", "Its last checkpoint is gone. The same command trains it again."
     winner = next(iter(winners(checkpoints)), None)
     return Status(
         run=str(path),

@@ -76,8 +76,8 @@ class Job:
         for protocol in result["protocols"].values():
             protocol |= {"truncation": request.truncation} if request.truncation != "auto" else {}
             protocol |= {"crop_size": request.crop_size} if request.crop_size else {}
-            if request.reference and protocol.get("real") and "split" not in protocol["real"]:
-                protocol["data"] = request.reference.name
+            if request.reference and protocol.get("real"):
+                protocol.setdefault("data", request.reference.name)
         if self.ranks.is_main:
             self._keep(result)
             if request.save_pictures:
@@ -92,6 +92,11 @@ class Job:
         sides = folder.sides
         if sides[0] != sides[-1]:
             self.notes.append(f"The pictures differ in size, from {sides[0]} to {sides[-1]} px.")
+        if folder.twins:
+            self.notes.append(
+                f"{folder.twins:,} pictures are named like a second `sample`'s (NAME-2), so the "
+                "folder may mix two models or settings."
+            )
         if folder.jpegs:
             self.notes.append(
                 f"{folder.jpegs:,} of the pictures are JPEGs, whose compression moves the scores. "

@@ -162,6 +162,8 @@ class Folder:
         self._photos = [each.photo for each in listed]
         self.photo_ids = np.fromiter((photo_id(each.sha256) for each in listed), np.uint64)
         self.sides = sorted(each.side for each in listed)
+        stems = {str(Path(photo.name).with_suffix("")) for photo in photos}
+        self.twins = sum(f"{stem}-2" in stems for stem in stems)
         self.jpegs = sum(each.is_jpeg for each in listed)
 
     def __len__(self) -> int:

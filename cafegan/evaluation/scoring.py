@@ -81,8 +81,7 @@ class Evaluation:
         sampling = {"samples": samples, "seed": self.seed}
         for name in scored:
             protocol, own = self._plans[name].protocol, METRICS[name].replaceable
-            if data and "split" in (protocol.get("real") or {}):
-                protocol["data"] = data
+            protocol |= self._sources(protocol.get("real") or {}, data)
             if source := self.judges.weights.get(own or ""):
                 protocol["weights"] = Path(source).name
         return {
@@ -91,6 +90,17 @@ class Evaluation:
             "protocols": {name: self._plans[name].protocol | sampling for name in scored},
             "notes": self._notes,
         }
+
+    def _sources(self, real: dict[str, Any], data: str | None) -> dict[str, Any]:
+        """With a reference from elsewhere, the captions' split changes the score too."""
+        if (index := self.reference.index) is None:
+            return {}
+        if real.get("content") == index.split.fingerprint:
+            return {"data": data} if data else {}
+        if not isinstance(self.pictures, Drawn):
+            return {}
+        split = index.split
+        return {"captions": split.fingerprint, "captions_of": f"{data}'s {split.name} split"}
 
     def _frechet(self, name: str) -> Plan:
         network, samples = self.judges.of(name), len(self.pictures)

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from cafegan.config.metrics import METRICS
 from cafegan.errors import UserError
 from cafegan.runs.checkpoints import GENERATOR_FILE, Checkpoint
 from cafegan.runs.protocols import reference_in_words
@@ -52,6 +53,7 @@ IMPORTED = "It was converted from a checkpoint of {about.imported_from}, whose l
 CLIP = """\
 The frozen CLIP, `{clip.name}` with the `{clip.pretrained}` weights of open_clip, is not in this
 folder and is downloaded on first use."""
+CHOSEN = "These are from training. Where they also chose this checkpoint, they flatter it."
 DAMSM = "Its text encoder, DAMSM, is in the same file as the generator."
 
 
@@ -85,10 +87,10 @@ def _card(about: Description, scores: dict[str, Any] | None) -> str:
     lines = ["Not scored during training. `cafegan evaluate` scores it."]
     if scores:
         lines = [
-            f"- {name}: {value:.2f} on {scores['samples']:,} samples, against "
+            f"- {name}: {value:.{METRICS[name].decimals}f} on {scores['samples']:,} samples, against "
             + reference_in_words(scores["protocols"][name])
             for name, value in scores["metrics"].items()
-        ] + ["", *scores["notes"]]
+        ] + ["", CHOSEN, *scores["notes"]]
     history = (IMPORTED if about.imported_from else TRAINED).format(about=about)
     encoder = CLIP if about.model.text.encoder == "clip" else DAMSM
     parts = {"history": history, "encoder": encoder.format(clip=about.model.clip)}

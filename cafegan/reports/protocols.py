@@ -7,7 +7,7 @@ from cafegan.runs.protocols import Protocol, identity, real_side, terms
 __all__ = ["Protocol", "describe", "headings", "identity"]
 
 # A heading has these even where no other column differs in them.
-UNUSUAL = ("split", "truncation", "weights")
+UNUSUAL = ("split", "captions", "truncation", "weights")
 
 
 def headings(metric: str, protocols: Sequence[Protocol], name_data: bool = False) -> list[str]:
@@ -40,6 +40,7 @@ def _words(protocol: Protocol) -> dict[str, str]:
     return {
         "data": protocol.get("data") or _brief(real.get("content", "")),
         "split": "" if real.get("split", "test") == "test" else f"{real['split']} split",
+        "captions": f"captions of {protocol['captions_of']}" if "captions" in protocol else "",
         "crops": f"{real['crop_size']} px" if "crop_size" in real else "",
         "samples": f"{protocol.get('samples', 0):,} samples",
         "seed": f"seed {protocol.get('seed')}",

@@ -7,7 +7,7 @@ from typing import Any
 from cafegan.config.settings import flatten
 
 # Names for people. The real photos and a network count by their content, wherever they lie.
-LABELS = ("data", "weights")
+LABELS = ("data", "captions_of", "weights")
 # Version 1 repeated `real.crop_size` here, if the user had given it.
 REPEATED = "crop_size"
 

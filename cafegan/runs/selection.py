@@ -27,8 +27,13 @@ def select(run: RunFolder) -> Selection | None:
     if not (saved := run.checkpoints()):
         return None
     config = validate(stored) if (stored := run.settings()) else saved[-1].config
-    wanted = config.select_on, config.select_metric
-    return next((w for w in winners(saved) if (w.split, w.metric) == wanted), Selection(saved[-1]))
+    last, scored = saved[-1], [checkpoint for checkpoint in saved if checkpoint.scores]
+    # A winner holds only while the run's later steps are being scored against it.
+    if scored and last.step - scored[-1].step <= config.eval_every:
+        latest = winners(saved)[: len(winners(scored[-1:]))]
+        wanted = config.select_on, config.select_metric
+        return next((w for w in latest if (w.split, w.metric) == wanted), Selection(last))
+    return Selection(last)
 
 
 def winners(checkpoints: Sequence[Checkpoint]) -> list[Selection]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cafegan.config.data import CROP_SIDE
 from cafegan.config.migrate import migrated
-from cafegan.config.resolve import differences, merge, resolve, validate
+from cafegan.config.resolve import differences, merge, preset_names, resolve, validate
 from cafegan.config.schema import Config
 from cafegan.config.settings import Settings, flag, flatten, read_settings
 from cafegan.console import say
@@ -33,6 +33,8 @@ def with_file(path: Path, flags: Settings) -> Settings:
     if run.exists() and path.name == run.config_file.name:
         written["run"] = run.path  # Wherever it has been copied or moved to.
     if all(flags.get(name, written[name]) == written[name] for name in ("recipe", "size")):
+        if path.parent.parent.name != "jobs":  # `submit` wrote those, from what it had checked.
+            _check_label(path, written)
         return merge(written, flags)
     # The file spells out its own presets, which would bury the ones that the flags name.
     preset = {name: written.get(name) for name in ("recipe", "size", "data")}
@@ -42,6 +44,22 @@ def with_file(path: Path, flags: Settings) -> Settings:
     if kept := [flag(name) for name in own if name not in flags]:
         say(f"The new presets apply, except where {path} left its own: {', '.join(kept)}.")
     return merge(preset, own, flags)
+
+
+def _check_label(path: Path, written: Settings) -> None:
+    """Editing only the recipe's name in such a file changes nothing that is trained."""
+    config = validate(written | {"run": "."})
+
+    def is_exactly(recipe: str) -> bool:
+        preset = resolve({"recipe": recipe, "size": config.size, "data": config.data})
+        return preset.model == config.model
+
+    if config.recipe in preset_names("recipe") and not is_exactly(config.recipe):
+        for other in filter(is_exactly, preset_names("recipe")):
+            raise UserError(
+                f"{path} says {config.recipe}, but spells out {other}'s model. Write {other} "
+                f"there. To train {config.recipe}, add --recipe {config.recipe}."
+            )
 
 
 def settings_for_run(chosen: Settings) -> Config:

@@ -17,7 +17,7 @@ from cafegan.config.settings import FIELDS, Settings, flag, flatten
 from cafegan.errors import UserError
 from cafegan.reports.rows import INCIDENTAL, spelt
 from cafegan.runs.folder import RunFolder
-from cafegan.runs.settings import settings_for_run
+from cafegan.runs.settings import WHOLE, settings_for_run
 from cafegan.storage import fingerprint
 from cafegan.training.inputs import held_out_split, open_inputs
 
@@ -124,6 +124,12 @@ def _replaceable(metrics: Sequence[str]) -> list[str]:
 def _configs(grid: Grid, chosen: Settings, out: Path) -> dict[str, Config]:
     if "run" in chosen:
         raise UserError("A sweep names its own runs, under --out. Leave the setting `run` out.")
+    presets_vary = any(own.keys() & {"recipe", "size"} for own in [chosen, *grid.rows.values()])
+    if presets_vary and grid.shared.keys() >= WHOLE - {"recipe", "size"}:
+        raise UserError(
+            "The grid spells out a whole model, so no --recipe or --size could change it. Keep "
+            "only the settings that you changed."
+        )
     configs: dict[str, Config] = {}
     labels: dict[Config, str] = {}
     for label, own in grid.rows.items():
