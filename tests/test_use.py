@@ -47,7 +47,7 @@ def test_a_run_means_its_best_checkpoint_or_else_its_newest_whole_one(trained, t
     assert cafegan.load(first.path).description.step == 2
     (last.path / "generator.safetensors").write_bytes(b"")
     assert cafegan.load(run.path).description.step == 4
-    for checkpoint, fid in ((first, 1), (second, 2)):
+    for checkpoint, fid in ((first, 1), (second, 2), (last, 3)):
         protocols = {"fid-galip": {"real": {"split": "val"}}}
         checkpoint.write_scores({"metrics": {"fid-galip": fid}, "protocols": protocols})
     assert cafegan.load(run.path).description.step == 2

@@ -87,8 +87,8 @@ def _card(about: Description, scores: dict[str, Any] | None) -> str:
     lines = ["Not scored during training. `cafegan evaluate` scores it."]
     if scores:
         lines = [
-            f"- {name}: {value:.{METRICS[name].decimals}f} on {scores['samples']:,} samples, against "
-            + reference_in_words(scores["protocols"][name])
+            f"- {name}: {value:.{METRICS[name].decimals}f} on {scores['samples']:,} samples, "
+            f"against {reference_in_words(scores['protocols'][name])}"
             for name, value in scores["metrics"].items()
         ] + ["", CHOSEN, *scores["notes"]]
     history = (IMPORTED if about.imported_from else TRAINED).format(about=about)

@@ -1,9 +1,10 @@
 """From a grid and the command's settings to every run's config, checked against what exists."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from cafegan.config.schema import Config
 from cafegan.config.settings import FIELDS, Settings, flag, flatten
 from cafegan.errors import UserError
 from cafegan.reports.rows import INCIDENTAL, spelt
+from cafegan.runs.checkpoints import Checkpoint
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.settings import WHOLE, settings_for_run
 from cafegan.storage import fingerprint
@@ -151,11 +153,16 @@ def _runs(out: Path, label: str) -> list[RunFolder]:
 
 
 def _begun_group(out: Path, label: str) -> Settings:
-    """Later runs take the earlier ones' batch-norm group, which version 1 did not name."""
-    runs = [*_runs(out, label), *map(RunFolder, sorted(out.glob("runs/*/seed-*")))]
-    saved = (checkpoints[-1] for run in runs if (checkpoints := run.checkpoints()))
-    whole = (checkpoint for checkpoint in saved if not checkpoint.damage(files=()))
-    return next(({"batch_norm_group": c.config.batch_norm_group} for c in whole), {})
+    """A row's seeds share one batch-norm group. Version 1 named none, so all of its rows do."""
+
+    def begun(runs: Iterable[RunFolder]) -> Iterator[Checkpoint]:
+        saved = (checkpoints[0] for run in runs if (checkpoints := run.checkpoints()))
+        return (checkpoint for checkpoint in saved if not checkpoint.damage(files=()))
+
+    others = begun(map(RunFolder, sorted(out.glob("runs/*/seed-*"))))
+    older = (c for c in others if "batch_norm_group" not in c.manifest["config"])
+    found = next(chain(begun(_runs(out, label)), older), None)
+    return {"batch_norm_group": found.config.batch_norm_group} if found else {}
 
 
 def _goal(label: str, config: Config, out: Path, before: dict[str, Settings]) -> Goal:

@@ -1,4 +1,5 @@
 # What it was tuned with. These win over the size's settings and the demo's.
+batch_norm_group: 16
 model:
   generator:
     channels: [96, 48, 24, 16]
