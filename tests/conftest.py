@@ -14,6 +14,8 @@ from torchvision.models import alexnet
 from cafegan.config.schema import ClipConfig
 from cafegan.data.sources.shapes import list_shapes
 from cafegan.data.writer import write_dataset
+from cafegan.evaluation.judges import Judges
+from cafegan.metrics.features import FeatureNetwork
 from cafegan.metrics.inception import inception_weights
 from cafegan.models.clip import Clip
 
@@ -106,3 +108,19 @@ def shared():
         return SHARED / name
 
     return find
+
+
+class Thumbnails(FeatureNetwork):
+    identity, width, unrounded = "thumbnails", 12, True
+
+    def __call__(self, images):
+        planes = [image.permute(2, 0, 1) for image in images]
+        return torch.stack(
+            [100 * torch.nn.functional.adaptive_avg_pool2d(p, 2).flatten() for p in planes]
+        )
+
+
+@pytest.fixture
+def quick_judge(monkeypatch):
+    """For tests of the records. Others hold the real networks to their libraries."""
+    monkeypatch.setattr(Judges, "of", lambda self, metric: Thumbnails())

@@ -118,6 +118,7 @@ def test_accelerate_launches_it(model, shapes, evaluate):
     )
 
 
+@pytest.mark.slow
 def test_the_real_photos_score_perfectly(shapes, weights, evaluate, tmp_path):
     names = "fid-galip", "fd-dinov2", "precision", "recall", "lpips", "clipsim", "clipsim-shuffled"
     folder = save_crops(shapes, tmp_path / "real", 64)
@@ -126,6 +127,7 @@ def test_the_real_photos_score_perfectly(shapes, weights, evaluate, tmp_path):
     assert scores["clipsim"] > scores["clipsim-shuffled"] + 0.02
 
 
+@pytest.mark.slow
 def test_statistics_files_are_the_fields_and_keep_their_protocol(
     model, shapes, weights, evaluate, tmp_path, capsys
 ):
@@ -193,6 +195,7 @@ def test_the_pictures_of_sample_are_scored_without_their_grid(model, evaluate, t
     assert evaluate(tmp_path, "--metrics", "clipsim")["samples"] == 4
 
 
+@pytest.mark.usefixtures("quick_judge")
 def test_no_change_of_scoring_loses_the_best_checkpoint(shapes, tmp_path):
     run = train(tmp_path, shapes, *QUICK, "--steps", 1, "--eval-every", 1, "--eval-samples", 2)
     sparing = "--milestones", 0, "--keep-checkpoints", 1
@@ -200,6 +203,7 @@ def test_no_change_of_scoring_loses_the_best_checkpoint(shapes, tmp_path):
     assert run.checkpoints()[0].step == 1
 
 
+@pytest.mark.usefixtures("quick_judge")
 def test_scoring_during_training_changes_no_weight(trained, shapes, evaluate, tmp_path):
     run = train(tmp_path, shapes, *QUICK, "--steps", 6, "--eval-every", 3, "--eval-samples", 4)
     assert final_bytes(run.path) == final_bytes(trained)

@@ -110,7 +110,7 @@ class TestWatchedRanks:
     ("ranks", "backend"),
     [
         pytest.param(2, DEEPSPEED, marks=slow),
-        (2, ("--recipe", "cafegan-plus")),
+        pytest.param(2, ("--recipe", "cafegan-plus"), marks=slow),
         pytest.param(2, ("--recipe", "cafegan-plus", *DEEPSPEED), marks=long),
         pytest.param(4, (), marks=long),
         pytest.param(4, (*DEEPSPEED, "--zero-stage", 1), marks=long),

@@ -19,32 +19,15 @@ from cafegan.data.dataset import Dataset
 from cafegan.data.index import Index
 from cafegan.data.sources.shapes import list_shapes
 from cafegan.data.writer import write_dataset
-from cafegan.evaluation.judges import Judges
 from cafegan.evaluation.pictures import Drawn
 from cafegan.inference.model import Model
-from cafegan.metrics.features import FeatureNetwork
 from cafegan.runs.folder import RunFolder
 from cafegan.runs.selection import expendable, select
 from cafegan.runs.stored import find_model
 from cafegan.storage import file_hash
 
 SPARING = "--checkpoint-every", 1, "--keep-checkpoints", 1
-
-
-class Thumbnails(FeatureNetwork):
-    identity, width, unrounded = "thumbnails", 12, True
-
-    def __call__(self, images):
-        planes = [image.permute(2, 0, 1) for image in images]
-        return torch.stack(
-            [100 * torch.nn.functional.adaptive_avg_pool2d(p, 2).flatten() for p in planes]
-        )
-
-
-@pytest.fixture(autouse=True)
-def quick_judge(monkeypatch):
-    """These tests are about the records. Others hold the real networks to their libraries."""
-    monkeypatch.setattr(Judges, "of", lambda self, metric: Thumbnails())
+pytestmark = pytest.mark.usefixtures("quick_judge")
 
 
 @pytest.fixture

@@ -88,6 +88,7 @@ def test_a_job_that_is_killed_for_its_memory_names_the_flag_at_once(slurm, tmp_p
     assert status_of(job.run).restarts == 0
 
 
+@pytest.mark.slow
 def test_a_job_that_is_submitted_from_inside_a_job_inherits_none_of_it(slurm, tmp_path, shapes):
     flags = *QUICK, "--data", shapes, "--run", tmp_path / "run", "--nodes", 2, "--mem", "4G", *SPY
     outer = "--partition=gpu", "--ntasks=1", "--gpus-per-task=1", "--mem-per-cpu=3G"
@@ -139,7 +140,8 @@ def test_a_failed_setup_line_ends_the_job_and_is_named(slurm, tmp_path, shapes):
     assert not (tmp_path / "went-on").exists()
 
 
-@pytest.mark.parametrize("event", ["time limit", pytest.param("preemption", marks=slow)])
+@pytest.mark.parametrize("event", ["time limit", "preemption"])
+@slow
 def test_where_requeueing_is_forbidden_a_successor_goes_on(slurm, tmp_path, shapes, event):
     job = Job(tmp_path / "run", shapes, *ENDLESS, *HELD, "--nodes", 1)
     script = Path(status_of(job.run).log).with_name("job.sh")

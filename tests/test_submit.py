@@ -93,6 +93,7 @@ def test_a_variable_that_a_cluster_file_misspells_is_named(tmp_path, capsys):
     assert "$SCRACTH, which is not set" in refusal(capsys, "submit", "--cluster", "lab.yaml")
 
 
+@pytest.mark.slow
 def test_the_checks_look_for_weights_where_the_job_will(tmp_path, shapes):
     (tmp_path / "lab.yaml").write_text("env:\n  HF_HUB_CACHE: $PWD/empty\n")
     call = words(*CAFEGAN, "submit", "--local", "--cluster", "lab.yaml", *ON_REAL_CLIP)
@@ -174,6 +175,7 @@ def test_a_local_job_restarts_a_killed_rank_and_stops_on_request(tmp_path, shape
     assert every_line_once(run, final_bytes(run)[0])
 
 
+@pytest.mark.slow
 def test_a_job_that_asked_for_gpus_and_finds_none_stops(tmp_path, shapes, capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     flags = *QUICK, "--device", "auto", "--data", shapes, "--run", tmp_path / "run"

@@ -70,6 +70,7 @@ def test_a_runs_config_repeats_it_and_another_seed_does_not(trained, tmp_path):
     assert final_bytes(tmp_path / "same") == final_bytes(trained) != final_bytes(tmp_path / "b")
 
 
+@pytest.mark.usefixtures("quick_judge")
 def test_scoring_changes_no_weight_and_a_missed_score_is_made_up(trained, shapes, tmp_path):
     flags = *QUICK, "--steps", 6, "--eval-every", 4, "--eval-samples", 5
     run = train(tmp_path / "run", shapes, *flags)

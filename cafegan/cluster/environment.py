@@ -33,7 +33,7 @@ PLACES = re.compile(
 )
 SECRET_NAME = re.compile(r"(?i)TOKEN(?!IZER)|SECRET|PASS|PWD|KEY|CRED|AUTH|COOKIE|JWT|PAT$")
 # A URL with a password or a query, or a long word that is no absolute path.
-SECRET_VALUE = re.compile(r"://[^/]*@|://.*\?|^hf_|^(?!/)\S{12,}$")
+SECRET_VALUE = re.compile(r"://[^/]*@|://.*\?|^hf_|^(?!/)\S{12,}\Z")
 
 
 def sbatch_defaults() -> dict[str, str]:
@@ -84,7 +84,7 @@ def export_line(name: str, template: str) -> str:
     """The job fills in the variables, since some exist only there. Nothing else is shell."""
     if _is_secret(name, template):
         file = shlex.quote(str(secrets.keep(Template(template).safe_substitute())))
-        return f"{name}=$(cat {file}) || exit 2; export {name}"
+        return f"{name}=$(<{file}) || exit 2; export {name}"
     words, position = [], 0
     for match in Template.pattern.finditer(template):
         used = match["named"] or match["braced"]

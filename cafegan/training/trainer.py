@@ -153,6 +153,7 @@ def _rounding(ranks: Ranks) -> str:
         chip = torch.cuda.get_device_name(ranks.device)
     elif chip == "cpu":
         chip = f"{torch.backends.cpu.get_cpu_capability()} x {torch.get_num_threads()}"
+        chip += "" if torch.backends.mkldnn.enabled else " without oneDNN"
     return f"{chip} {torch.__version__}"
 
 
