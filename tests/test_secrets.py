@@ -67,7 +67,8 @@ def test_a_job_gets_its_secrets_and_writes_none_down(home, shapes, capfd):
     job = "--local", "--wait", "--env", f"MY_API_KEY={SECRET}", "--wrap", check
     with http_server(shapes) as server:
         data = "--data", f"{server.url}/?token={SECRET}"
-        assert command("sweep", "projection", *SMALL, *data, *job, "--out", "sweep") == 0
+        Path("one.yaml").write_text("recipe: cafegan")
+        assert command("sweep", "one.yaml", *SMALL, *data, *job, "--out", "sweep") == 0
     assert_it_stayed_home(home, capfd)
     assert {stat.S_IMODE(path.stat().st_mode) for path in home.rglob("job.sh")} == {0o600}
 
