@@ -374,7 +374,6 @@ def test_coco_comes_from_folders_or_zips_with_its_boxes(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("kind", "name", "counts"), [("coco", "coco-100", [50, 50]), ("cub", "cub-originals", [40, 24])]
 )
-@pytest.mark.usefixtures("quick_judge")
 def test_real_photos_go_through_training_and_evaluation(
     kind, name, counts, shared, tmp_path, capsys
 ):
