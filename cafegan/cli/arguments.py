@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from pydantic_core import PydanticUndefined
 
 from cafegan.config.hub import absolute_location
-from cafegan.config.metrics import REPLACEABLE_WEIGHTS
+from cafegan.config.metrics import METRICS, REPLACEABLE_WEIGHTS
 from cafegan.config.resolve import merge
 from cafegan.config.settings import FIELDS, Settings, flag
 from cafegan.errors import UserError, unknown
@@ -106,6 +106,12 @@ def add_truncation(parser: Parser) -> None:
         default="auto",
         metavar="X",
         help="noise of X times a normal cut off at ±2, or `none` [the model's own]",
+    )
+
+
+def add_metrics(parser: Parser, nargs: str = "+", **options: Any) -> None:
+    parser.add_argument(
+        "--metrics", nargs=nargs, type=str.lower, choices=METRICS, metavar="NAME", **options
     )
 
 

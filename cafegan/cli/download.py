@@ -2,21 +2,18 @@
 
 from argparse import Namespace
 
-from cafegan.cli.arguments import Parser, add_settings, chosen_settings
+from cafegan.cli.arguments import Parser, add_metrics, add_settings, chosen_settings
 from cafegan.cli.submit import add_cluster_file, requested
-from cafegan.config.metrics import DEFAULT_METRICS, METRICS
+from cafegan.config.metrics import DEFAULT_METRICS
 from cafegan.runs.settings import settings_for_run
 
 
 def add_arguments(parser: Parser) -> None:
     parser.epilog = "Give the run's --recipe, or any other settings that choose its networks."
-    parser.add_argument(
-        "--metrics",
+    add_metrics(
+        parser,
         nargs="*",
-        type=str.lower,
-        choices=METRICS,
         default=DEFAULT_METRICS,
-        metavar="NAME",
         help="those that you will score with [`evaluate`'s defaults]",
     )
     add_cluster_file(parser)

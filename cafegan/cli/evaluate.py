@@ -11,6 +11,7 @@ from cafegan.cli.arguments import (
     Parser,
     add_cuda_graph,
     add_device,
+    add_metrics,
     add_truncation,
     add_weights,
     at_least,
@@ -30,13 +31,9 @@ def add_arguments(parser: Parser) -> None:
 def add_request(parser: Parser) -> None:
     parser.add_argument("model", help="a run, a checkpoint, an export, or a folder of pictures")
     parser.add_argument("--data", help="a prepared dataset, or held-out shards")
-    parser.add_argument(
-        "--metrics",
-        nargs="+",
-        type=str.lower,
-        choices=METRICS,
+    add_metrics(
+        parser,
         default=DEFAULT_METRICS,
-        metavar="NAME",
         help="; ".join(f"{name}: {metric.meaning}" for name, metric in METRICS.items()),
     )
     parser.add_argument("--split", type=str.lower, choices=("test", "val", "train"), default="test")

@@ -4,10 +4,16 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cafegan.cli.arguments import Parser, add_settings, add_weights, at_least, chosen_settings
+from cafegan.cli.arguments import (
+    Parser,
+    add_metrics,
+    add_settings,
+    add_weights,
+    at_least,
+    chosen_settings,
+)
 from cafegan.cli.submit import add_job, job_flags, requested
 from cafegan.cluster.request import Request
-from cafegan.config.metrics import METRICS
 from cafegan.config.resolve import preset_names
 from cafegan.console import say
 from cafegan.errors import CafeganError
@@ -20,9 +26,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--seeds", type=at_least(1), default=1, help="runs of each row, from --seed upwards [1]"
     )
-    parser.add_argument(
-        "--metrics", nargs="+", type=str.lower, choices=METRICS, metavar="NAME", help="[the grid's]"
-    )
+    add_metrics(parser, help="[the grid's]")
     add_weights(parser)
     parser.add_argument(
         "--at-once",

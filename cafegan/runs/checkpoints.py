@@ -29,7 +29,6 @@ TRAINING_FILE = "training.safetensors"
 TENSOR_FILES = (GENERATOR_FILE, TRAINING_FILE)
 SCORES_FILE = "scores.json"
 KEEP_FILE = "keep"
-RANKING_METRIC = "fid-galip"
 
 
 @dataclass(frozen=True)
